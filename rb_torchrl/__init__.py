@@ -1,0 +1,18 @@
+"""Recency-weighted prioritized replay for TorchRL and Lightning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rb_torchrl.agent import SarsaModule
+    from rb_torchrl.replay import RecencyPrioritizedSampler, RecencyReplayBuffer, RecencyWriter
+
+__all__ = ["RecencyPrioritizedSampler", "RecencyReplayBuffer", "RecencyWriter", "SarsaModule"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that the sampler does not load Lightning and `--help` does not load torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    package = "agent" if name == "SarsaModule" else "replay"
+    return getattr(import_module(f"{__name__}.{package}"), name)
