@@ -1,0 +1,52 @@
+"""The paper's two tasks."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from rb_torchrl.envs.gridworld import GridWorld
+
+
+class BlockingMaze(GridWorld):
+    """A 6 x 9 maze whose only gap in the wall moves from the right end to the left.
+
+    Args:
+        batch_size: The number of copies, or their shape.
+        changes: The numbers of ended episodes at which the gap switches sides. Empty: never.
+        slip: The probability that a random move replaces the chosen one.
+        max_steps: The step at which an episode is truncated.
+    """
+
+    def __init__(
+        self,
+        batch_size: int | Sequence[int] = (),
+        changes: Sequence[int] = (150,),
+        slip: float = 0.0,
+        max_steps: int = 1000,
+    ) -> None:
+        if any(earlier >= later for earlier, later in pairwise([-1, *changes])):
+            raise ValueError(f"changes must be rising episode counts, got {list(changes)}")
+        maps = [
+            ["....S....", ".........", wall, ".........", ".........", "....G...."]
+            for wall in ("########.", ".########")
+        ]
+        super().__init__(batch_size, maps=maps, slip=slip, max_steps=max_steps)
+        self.changes = np.array(changes, np.int64)
+
+    def layout_after(self, episodes: np.ndarray) -> np.ndarray:
+        return self.changes.searchsorted(episodes, side="right") % 2
+
+
+class RandomWalk(GridWorld):
+    """100 states in a line, from the 50th to the 100th. Action 0 is left and action 1 right.
+
+    Args:
+        batch_size: The number of copies, or their shape.
+        max_steps: The step at which an episode is truncated.
+    """
+
+    moves = ((0, -1), (0, 1))
+
+    def __init__(self, batch_size: int | Sequence[int] = (), max_steps: int = 1000) -> None:
+        super().__init__(batch_size, maps=[["." * 49 + "S" + "." * 49 + "G"]], max_steps=max_steps)
