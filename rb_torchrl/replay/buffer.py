@@ -1,0 +1,213 @@
+"""`RecencyReplayBuffer`: the sampler and the writer, with TorchRL's per-call overhead cut out."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.data import Storage, TensorDictReplayBuffer, Writer
+from torchrl.data.replay_buffers.utils import _reduce
+
+from rb_torchrl.replay import buffer_state, columns, inputs, saving
+from rb_torchrl.replay.sampler import PerRun, RecencyPrioritizedSampler
+from rb_torchrl.replay.writer import RecencyWriter
+
+FILE = "buffer.pt"
+
+
+class RecencyReplayBuffer(TensorDictReplayBuffer):
+    """The twin of `TensorDictPrioritizedReplayBuffer`, with recency.
+
+    A priority that arrives after its row has been overwritten is dropped. Arguments that are not
+    listed go to `TensorDictReplayBuffer`.
+
+    Args:
+        storage: Where rows are kept.
+        alpha: See `RecencyPrioritizedSampler`, as for the arguments down to `importance`.
+        sampler_device: The sampler's `device`.
+        sampler: A ready `RecencyPrioritizedSampler`, in place of all those arguments.
+        writer: By default, `RecencyWriter()`.
+        sync: Has no effect: every process shares the one sampler.
+    """
+
+    _sampler: RecencyPrioritizedSampler
+
+    def __init__(
+        self,
+        *,
+        storage: Storage | Callable[[], Storage] | None = None,
+        alpha: PerRun | None = None,
+        beta: PerRun | None = None,
+        eps: float | None = None,
+        reduction: str | None = None,
+        tau: PerRun | str | None = None,
+        similarity: str | Callable[[Any], Any] | None = None,
+        in_keys: Sequence[NestedKey] | None = None,
+        min_weight: PerRun | None = None,
+        importance: str | None = None,
+        sampler_device: torch.device | str | None = None,
+        sampler: RecencyPrioritizedSampler | Callable[[], RecencyPrioritizedSampler] | None = None,
+        writer: Writer | Callable[[], Writer] | None = None,
+        sync: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        options: dict[str, Any] = {"alpha": alpha, "beta": beta, "eps": eps, "tau": tau}
+        options |= {"reduction": reduction, "similarity": similarity, "in_keys": in_keys}
+        options |= {"min_weight": min_weight, "importance": importance, "device": sampler_device}
+        options = {name: value for name, value in options.items() if value is not None}
+        storage = self._maybe_make_storage(storage, compilable=kwargs.get("compilable"))
+        if sampler is None:
+            if alpha is None or beta is None:
+                raise TypeError("RecencyReplayBuffer needs alpha= and beta=, or a sampler=")
+            sampler = RecencyPrioritizedSampler(storage.max_size, **options)
+        elif options:
+            raise TypeError(f"{', '.join(options)} would be ignored: give them to the sampler")
+        sampler = self._own(self._maybe_make_sampler(sampler))
+        sampler._check_size(storage)
+        writer = RecencyWriter(bool(kwargs.get("compilable"))) if writer is None else writer
+        self._collates = kwargs.get("collate_fn") is not None
+        super().__init__(storage=storage, sampler=sampler, writer=writer, **kwargs)
+
+    @staticmethod
+    def _own(sampler: Any) -> RecencyPrioritizedSampler:
+        if not isinstance(sampler, RecencyPrioritizedSampler):
+            raise TypeError(
+                f"RecencyReplayBuffer needs a RecencyPrioritizedSampler, got "
+                f"{type(sampler).__name__}; TensorDictReplayBuffer takes any sampler"
+            )
+        sampler._stamps_batches = True
+        return sampler
+
+    def set_sampler(self, sampler: RecencyPrioritizedSampler) -> RecencyPrioritizedSampler:
+        previous = super().set_sampler(self._own(sampler))
+        self.set_rng(self._rng)
+        return previous
+
+    def set_storage(self, storage: Storage, collate_fn: Any = None) -> Storage:
+        self.sampler._check_size(storage)
+        previous = super().set_storage(storage, collate_fn)
+        self._collates = collate_fn is not None
+        storage.attach(self)
+        previous._attached_entities.remove(self)
+        self._writer.register_storage(storage)
+        self._writer._empty(empty_write_count=False)
+        return previous
+
+    @property
+    def prioritized_sampler(self) -> RecencyPrioritizedSampler:
+        return self.sampler
+
+    def _is_plain(self) -> bool:
+        """Whether rows go in and out as they are."""
+        return self._initialized and self._storage.ndim == 1 and not len(self._transform)
+
+    def add(self, data: TensorDictBase) -> int:
+        if not (self._is_plain() and isinstance(data, TensorDictBase)):
+            return super().add(data)
+        index = self._add(data)
+        if index is not None:
+            self._label(data, torch.from_numpy(np.array(index)), True)
+        return index
+
+    def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
+        if not (self._is_plain() and isinstance(tensordicts, TensorDictBase)):
+            return super().extend(tensordicts, update_priority=update_priority)
+        index = self._extend(tensordicts)
+        self._label(tensordicts, index, update_priority is not False)
+        return index
+
+    def _label(self, data: TensorDictBase, index: Tensor, update_priority: bool) -> None:
+        """Tell written rows their slots, and apply the priorities that came with them."""
+        columns.put(data, "index", index)
+        if data._get_str("write_stamp", None) is not None:
+            self._set_index_in_td(data, index)
+        if update_priority and data.get(self.priority_key, None) is not None:
+            self._update(index.view(-1), self._priorities(data, index.numel()), None)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Rows that are assigned by position count as newly written."""
+        with self._replay_lock:
+            super().__setitem__(index, value)
+            if self._storage.ndim == 1 and not isinstance(index, str | tuple):
+                self.mark_update(torch.arange(len(self._storage))[index])
+
+    def _sample(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        table = columns.table_of(self._storage)
+        special = self._collates or self._pin_memory or self._sample_unit is not None
+        if table is None or special or self._writer.tracks_generations or len(self._transform):
+            return super()._sample(batch_size)
+        with self._replay_lock, self._write_lock:
+            index, info = self._sampler.sample(self._storage, batch_size)
+            data = columns.gather(table, index)
+            data = self._storage.get(index) if data is None else data
+        info["index"] = index
+        return data, info
+
+    def sample(
+        self, batch_size: int | None = None, return_info: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        size = self._batch_size if batch_size is None else batch_size
+        waits = self._prefetch or self._sample_dependency is not None or self._service_shutdown
+        if args or kwargs or waits or size is None or self._sample_unit or not self._is_plain():
+            return super().sample(batch_size, return_info, *args, **kwargs)
+        data, info = self._sample(size)
+        self._increment_counter("_sample_call_count_value", 1)
+        self._increment_counter("_sampled_item_count_value", size)
+        # So that update_priority can tell a late priority from the index alone.
+        info["index"].write_stamp = info["write_stamp"]
+        for key, value in info.items():
+            columns.put(data, key, value)
+        return (data, info) if return_info else data
+
+    def _priorities(self, data: TensorDictBase, count: int) -> Tensor:
+        priority = data.get(self.priority_key)
+        if priority.numel() == count:
+            return priority if priority.ndim == 1 else priority.reshape(-1)
+        return _reduce(priority.reshape(count, -1), self._sampler.reduction, dim=1)
+
+    def _update(self, index: Any, priority: Any, write_stamp: Tensor | None) -> None:
+        with self._replay_lock, self._write_lock:
+            self._sampler.update_priority(
+                index, priority, storage=self._storage, write_stamp=write_stamp
+            )
+
+    def _set_index_in_td(self, tensordict: TensorDictBase, index: Any) -> None:
+        super()._set_index_in_td(tensordict, index)
+        tensordict.pop("write_stamp", None)  # It was of the slot that the row came from.
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        if self.storage.ndim > 1:
+            return super().update_priority(index, priority)
+        return self._update(index, priority, getattr(index, "write_stamp", None))
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        stamps = data.get("write_stamp", None)
+        if stamps is None or self._sample_unit or data.get(self.priority_key, None) is None:
+            return super().update_tensordict_priority(data)
+        index = data.get("index")
+        if stamps.ndim != 1 or index.ndim != 1:
+            if self._storage.ndim == 1 and data.ndim > 1:  # Each row is a sequence.
+                index, stamps = index.flatten(1)[:, 0], stamps.flatten(1)[:, 0]
+            index, stamps = inputs.slots(index, self._storage), stamps.reshape(-1)
+        return self._update(index, self._priorities(data, len(index)), stamps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The filled rows and all other state, in a form that `weights_only=True` loads."""
+        self._init()
+        with self._capture_prefetch_state() as prefetch, self._write_lock:
+            return buffer_state.pack(self, prefetch, copy=True)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load all of a state or, if it does not fit, none of it."""
+        buffer_state.unpack(self, state_dict)
+
+    def dumps(self, path: str | Path) -> None:
+        self._init()
+        with self._capture_prefetch_state() as prefetch, self._write_lock:
+            saving.write_file(buffer_state.pack(self, prefetch, copy=False), Path(path, FILE))
+
+    def loads(self, path: str | Path) -> None:
+        self.load_state_dict(saving.read_file(Path(path, FILE)))

@@ -1,0 +1,130 @@
+"""Direct reads and writes of a storage's tensors, at a fraction of TensorDict indexing's cost.
+
+This is the one place that relies on the insides of `TensorDict` and `TensorStorage`.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import MemoryMappedTensor, TensorDict, is_tensor_collection
+from torch import Tensor
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorStorage
+
+PLAIN_STORAGES = (TensorStorage, LazyTensorStorage, LazyMemmapStorage)
+PLAIN_TENSORS = (Tensor, MemoryMappedTensor)
+Pairs = list[tuple[Tensor, Tensor]]
+
+
+def table_of(storage: Any) -> TensorDict | None:
+    """The storage's TensorDict, if it is a flat table whose `get` and `set` are TorchRL's own."""
+    if type(storage) in PLAIN_STORAGES and type(storage._storage) is TensorDict:
+        return storage._storage if storage.ndim == 1 else None
+    return None
+
+
+def gather(table: TensorDict, index: Tensor) -> TensorDict | None:
+    """`table[index]`, or None if it holds anything but tensors."""
+    rows = {}
+    for key, column in table._tensordict.items():
+        if type(column) in PLAIN_TENSORS:
+            rows[key] = column.index_select(0, index.to(column.device) if column.is_cuda else index)
+        elif type(column) is not TensorDict or (nested := gather(column, index)) is None:
+            return None
+        else:
+            rows[key] = nested
+    size = table._batch_size
+    size = index.shape if len(size) == 1 else index.shape + size[1:]
+    return TensorDict._new_unsafe(rows, size, table._device, table._td_dim_names, nested=False)
+
+
+def put(data: TensorDict, key: str, value: Tensor) -> None:
+    """`data[key] = value`, for one number a row."""
+    if len(data.batch_size) > value.ndim:
+        value = value.view(*value.shape, *[1] * (data.ndim - value.ndim)).expand(data.shape)
+    if data.device is not None and value.device != data.device:
+        value = value.to(data.device, non_blocking=value.is_cpu)
+    if data.is_locked:
+        with data.unlock_():
+            data.set(key, value)
+    else:
+        data._set_str(key, value, inplace=False, validated=True)
+
+
+def match(
+    table: Any,
+    data: Any,
+    lead: tuple[int, int],
+    optional: Collection[Any],
+    pairs: Pairs,
+    path: tuple[str, ...] = (),
+) -> bool:
+    """Refuse rows that do not fit the table, and pair each column with its new values.
+
+    `lead` is how many dimensions count rows, in the table and in the data. Returns whether
+    copying the pairs is the whole write.
+    """
+    plain = type(table) is TensorDict and type(data) is TensorDict
+    columns = table._tensordict if plain else dict(table.items())
+    given = data._tensordict if plain else dict(data.items())
+    for key, column in columns.items():
+        value = given.get(key)
+        if isinstance(column, Tensor) and isinstance(value, Tensor):
+            if value.shape[lead[1] :] != column.shape[lead[0] :]:
+                if _name(path, key) in optional:
+                    continue
+                raise ValueError(
+                    f"{_name(path, key)!r} has shape {list(value.shape[lead[1] :])} in the new "
+                    f"rows and {list(column.shape[lead[0] :])} in the storage; nothing was written"
+                )
+            pairs.append((column, value))
+        elif value is None:
+            if _name(path, key) not in optional:
+                raise KeyError(
+                    f"the new rows lack {_name(path, key)!r}, which stored rows have, so they "
+                    "would inherit another row's value; nothing was written"
+                )
+        elif is_tensor_collection(column) and is_tensor_collection(value):
+            plain &= match(column, value, lead, optional, pairs, (*path, key))
+        else:
+            raise TypeError(
+                f"{_name(path, key)!r} is a {type(value).__name__} in the new rows and a "
+                f"{type(column).__name__} in the storage; nothing was written"
+            )
+    return plain and given.keys() <= columns.keys()
+
+
+def _name(path: tuple[str, ...], key: str) -> Any:
+    return (*path, key) if path else key
+
+
+def cast(table: Any, data: Any) -> Any:
+    """The data as the table would hold it."""
+
+    def one(value: Tensor, column: Tensor | None) -> Tensor:
+        return value if column is None else value.to(column.dtype)
+
+    return data.apply(one, table, default=None)
+
+
+def scatter(storage: TensorStorage, pairs: Pairs, slots: np.ndarray, single: bool) -> None:
+    """`storage.set(slots, rows)`, from matched pairs. Slots are all different."""
+    first, last = int(slots[0]), int(slots[-1])
+    where: Any = first
+    if not single:
+        in_order = last - first + 1 == len(slots) and (
+            len(slots) < 3 or (np.diff(slots) == 1).all()
+        )
+        where = slice(first, last + 1) if in_order else torch.from_numpy(slots)
+    for column, value in pairs:
+        if value.requires_grad:
+            value = value.detach()
+        if type(where) is not Tensor:
+            column[where] = value
+        else:
+            column.index_copy_(0, where.to(column.device), value.to(column))
+    storage._len = max(storage._len, (last if single else int(slots.max())) + 1)
+    storage._set_last_cursor(last)
+    storage._last_cursor = last if single else torch.from_numpy(slots)
+    storage._bump_mutation_revision()

@@ -1,0 +1,122 @@
+"""Finds the row that newer rows of its own group have superseded most, in O(log N).
+
+That is the oldest row of the largest group; of equal groups, the one whose oldest row is older.
+Each group lists its rows by age, and a binary heap orders the groups.
+"""
+
+import numpy as np
+
+from rb_torchrl.jit import kernel, routine
+from rb_torchrl.replay.sharing import Shareable, zeros
+from rb_torchrl.replay.table import Table, discard, find_or_add, tables
+
+# A group's rows form a ring, so its newest is the one before its oldest.
+ROW = np.dtype(
+    [("serial", "i8"), ("group", "i4"), ("before", "i4"), ("after", "i4"), ("live", "?")]
+)
+GROUP = np.dtype([("since", "i8"), ("size", "i4"), ("oldest", "i4"), ("position", "i4")])
+GROUPS, WRITES = 0, 1
+
+
+@routine
+def _precedes(first: np.record, second: np.record) -> bool:
+    return first.size > second.size or (first.size == second.size and first.since < second.since)
+
+
+@routine
+def _sift(groups: np.ndarray, heap: np.ndarray, count: int, group: int) -> None:
+    """Move a group up or down the heap to where it belongs."""
+    position = np.int64(groups[group].position)
+    while True:
+        other = (position - 1) // 2
+        if position == 0 or not _precedes(groups[group], groups[heap[other]]):
+            other = 2 * position + 1
+            if other + 1 < count and _precedes(groups[heap[other + 1]], groups[heap[other]]):
+                other += 1
+            if other >= count or not _precedes(groups[heap[other]], groups[group]):
+                break
+        heap[position] = heap[other]
+        groups[heap[position]].position = position
+        position = other
+    heap[position], groups[group].position = group, position
+
+
+@routine
+def _leave(
+    table: Table, rows: np.ndarray, groups: np.ndarray, heap: np.ndarray, tally: np.ndarray, at: int
+) -> None:
+    row, index = rows[at], rows[at].group
+    row.live = False
+    rows[row.before].after, rows[row.after].before = row.after, row.before
+    group = groups[index]
+    group.size -= 1
+    if group.size == 0:
+        discard(table, index)
+        tally[GROUPS] -= 1
+        if group.position == tally[GROUPS]:
+            return
+        index = heap[tally[GROUPS]]
+        groups[index].position = group.position
+    elif group.oldest == at:
+        group.oldest, group.since = row.after, rows[row.after].serial
+    _sift(groups, heap, tally[GROUPS], index)
+
+
+@kernel
+def _write(state: tuple[np.ndarray, ...], slots: np.ndarray, keys: np.ndarray) -> None:
+    for slot, key in zip(slots, keys):  # noqa: B905
+        at, p = divmod(slot, len(state[0]))
+        table = Table(state[0][p], state[1][p], state[2][p], state[3][p])
+        rows, groups, heap, tally = state[4][p], state[5][p], state[6][p], state[7][p]
+        if rows[at].live:
+            _leave(table, rows, groups, heap, tally, at)
+        index, born = find_or_add(table, key)
+        row, group = rows[at], groups[index]
+        row.live, row.group, row.serial = True, index, tally[WRITES]
+        tally[WRITES] += 1
+        if born:
+            group.size, group.oldest, group.since, group.position = 0, at, row.serial, tally[GROUPS]
+            tally[GROUPS] += 1
+            row.before = at
+        newest = rows[group.oldest].before
+        row.before, row.after = newest, group.oldest
+        rows[newest].after = rows[group.oldest].before = at
+        group.size += 1
+        _sift(groups, heap, tally[GROUPS], index)
+
+
+@kernel
+def _evict(state: tuple[np.ndarray, ...], partitions: np.ndarray) -> np.ndarray:
+    slots = np.empty_like(partitions)
+    for i, p in enumerate(partitions):
+        table = Table(state[0][p], state[1][p], state[2][p], state[3][p])
+        at = state[5][p][state[6][p, 0]].oldest
+        _leave(table, state[4][p], state[5][p], state[6][p], state[7][p], at)
+        slots[i] = at * len(state[0]) + p
+    return slots
+
+
+class Redundancy(Shareable):
+    NAMES = (*Table._fields, "rows", "groups", "heap", "counts")
+
+    def __init__(self, partitions: int, capacity: int) -> None:
+        vars(self).update(tables(partitions, capacity)._asdict())
+        self.rows = zeros((partitions, capacity), ROW)
+        self.groups = zeros((partitions, capacity), GROUP)
+        self.heap = zeros((partitions, capacity), "i4")
+        self.counts = zeros((partitions, 2), "i8")
+
+    def _state(self) -> tuple[np.ndarray, ...]:
+        return tuple(getattr(self, name) for name in self.NAMES)
+
+    def write(self, slots: np.ndarray, keys: np.ndarray) -> None:
+        _write(self._state(), slots, keys)
+
+    def evict(self, partitions: np.ndarray) -> np.ndarray:
+        """A different slot for each entry of `partitions`. The caller must write them all."""
+        return _evict(self._state(), partitions)
+
+    def clear(self, partition: int) -> None:
+        if self.counts[partition, WRITES]:
+            for array in self._state():
+                array[partition] = 0

@@ -1,0 +1,128 @@
+"""Reading the keys that matter out of rows, wherever and however they are stored."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDictBase, is_tensor_collection
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torchrl.data import TensorStorage
+
+# Storage is read this many rows at a time, so that memory does not grow with its size.
+CHUNK = 16_384
+NOT_IN_NUMBA = (torch.float16, torch.bfloat16)
+
+
+class Field(NamedTuple):
+    """One tensor of the rows, and the key that asked for it."""
+
+    key: NestedKey
+    values: Tensor
+
+
+Select = Callable[[Any], list[Field]]
+
+
+class Rows(NamedTuple):
+    """The rows at `index`, in fields whose first `lead` dimensions count rows."""
+
+    fields: list[Field]
+    lead: int
+    index: np.ndarray
+    batch: Callable[[], Any]  # The whole rows, as the storage would return them.
+
+    def matrix(self, values: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """A field as a host matrix, and where the rows lie in it. A view where it can be."""
+        index, shape = self.index, values.shape
+        flat = (math.prod(shape[: self.lead]), math.prod(shape[self.lead :]))
+        if not values.is_cpu or values.dtype in NOT_IN_NUMBA or not values.is_contiguous():
+            values = values.reshape(flat)[torch.from_numpy(index)].contiguous()
+            values = values.float() if values.dtype in NOT_IN_NUMBA else values
+            return values.numpy(force=True), np.arange(len(index))
+        return (values.detach() if values.requires_grad else values).numpy().reshape(flat), index
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, Mapping) or (is_tensor_collection(value) and not is_non_tensor(value))
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """Numbers as they are; anything else, such as text, as a digest that stands for it."""
+    array = np.array(value.tolist() if is_non_tensor(value) else value)
+    if array.dtype.kind in "fiub":
+        return torch.from_numpy(array)
+    digests = (
+        hashlib.blake2b(repr(item).encode(), digest_size=8) for item in array.ravel().tolist()
+    )
+    packed = np.frombuffer(b"".join(digest.digest() for digest in digests), np.int64)
+    return torch.tensor(packed.reshape(array.shape))
+
+
+def fields(data: Any, key: NestedKey) -> list[Field]:
+    """The tensors under a key, in a fixed order: none if the rows lack it."""
+    for name in (key,) if isinstance(key, str) else key:
+        if isinstance(data, TensorDictBase):
+            data = data._get_str(name, None)
+        else:
+            data = data.get(name, None) if _is_nested(data) else None
+    if isinstance(data, Tensor):
+        return [Field(key, data)]
+    if data is None:
+        return []
+    if _is_nested(data):
+        return [Field(key, f.values) for name in sorted(data.keys()) for f in fields(data, name)]
+    return [Field(key, _as_tensor(data))]
+
+
+def given(data: Any, single: bool, count: int, select: Select) -> Rows:
+    """Rows that have not been stored yet."""
+
+    def batch() -> Any:
+        return _stack([data]) if single else data
+
+    return Rows(select(data), 0 if single else 1, np.arange(count), batch)
+
+
+def stored(storage: Any, slots: np.ndarray, select: Select) -> Iterator[Rows]:
+    """The rows in `slots`, in order, in one or more pieces."""
+    for start in range(0, len(slots), CHUNK):
+        chunk = slots[start : start + CHUNK]
+        if isinstance(storage, TensorStorage):
+            yield _from_tensors(storage, chunk, select)
+        else:
+            yield from _from_items([storage.get(slot) for slot in chunk.tolist()], select)
+
+
+def _from_tensors(storage: TensorStorage, slots: np.ndarray, select: Select) -> Rows:
+    def batch() -> Any:
+        index = torch.from_numpy(slots)
+        return storage.get(torch.unravel_index(index, storage.shape) if storage.ndim > 1 else index)
+
+    return Rows(select(storage._storage), storage.ndim, slots, batch)
+
+
+def _stack(items: list[Any]) -> Any:
+    if is_tensor_collection(items[0]):
+        return torch.stack(items)
+    return tree_map(lambda *leaves: torch.stack([torch.as_tensor(x) for x in leaves]), *items)
+
+
+def _from_items(items: list[Any], select: Select) -> Iterator[Rows]:
+    """A list may hold rows of many shapes: each stretch of like ones is a piece."""
+
+    def layout(pair: tuple[Any, list[Field]]) -> list[tuple[Any, ...]]:
+        return [(key, values.shape, values.dtype) for key, values in pair[1]]
+
+    for _, stretch in groupby(((item, select(item)) for item in items), layout):
+        alike, selected = zip(*stretch, strict=True)
+        columns = [
+            Field(column[0].key, torch.stack([field.values for field in column]))
+            for column in zip(*selected, strict=True)
+        ]
+        yield Rows(columns, 1, np.arange(len(alike)), lambda rows=list(alike): _stack(rows))  # type: ignore[misc]

@@ -1,0 +1,74 @@
+"""A hash table that gives each live 64-bit key a small id, and reuses the ids of dead ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rb_torchrl.jit import inlined
+from rb_torchrl.replay.sharing import zeros
+from rb_torchrl.streams import GOLDEN
+
+ENTRY = np.dtype([("key", "i8"), ("next", "i4")])
+TALLY = np.dtype([("issued", "i8"), ("free", "i8")])
+
+
+class Table(NamedTuple):
+    """Chains hold id + 1, so that zeros are an empty table."""
+
+    buckets: np.ndarray
+    entries: np.ndarray  # by id
+    free_ids: np.ndarray  # a stack
+    tally: np.ndarray  # one record
+
+
+def tables(partitions: int, capacity: int) -> Table:
+    """An empty table for each partition, stacked."""
+    shape = (partitions, capacity)
+    return Table(
+        zeros(shape, "i4"), zeros(shape, ENTRY), zeros(shape, "i4"), zeros((partitions, 1), TALLY)
+    )
+
+
+@inlined
+def bucket_of(table: Table, key: int) -> int:
+    bits = np.uint64(key)
+    high = ((bits ^ (bits >> np.uint64(32))) * GOLDEN) >> np.uint64(32)
+    return int(np.int64((high * np.uint64(len(table.buckets))) >> np.uint64(32)))
+
+
+@inlined
+def find_or_add(table: Table, key: int) -> tuple[int, bool]:
+    """The key's id, and whether it is new."""
+    bucket = bucket_of(table, key)
+    found = table.buckets[bucket] - 1
+    while found >= 0:
+        if table.entries[found].key == key:
+            return found, False
+        found = table.entries[found].next - 1
+    tally = table.tally[0]
+    if tally.free:
+        tally.free -= 1
+        found = table.free_ids[tally.free]
+    else:
+        found = tally.issued
+        tally.issued += 1
+    table.entries[found].key = key
+    table.entries[found].next = table.buckets[bucket]
+    table.buckets[bucket] = found + 1
+    return found, True
+
+
+@inlined
+def discard(table: Table, dead: int) -> None:
+    """Forget the key whose id is `dead`."""
+    entry = table.entries[dead]
+    bucket = bucket_of(table, entry.key)
+    before = table.buckets[bucket] - 1
+    if before == dead:
+        table.buckets[bucket] = entry.next
+    else:
+        while table.entries[before].next - 1 != dead:
+            before = table.entries[before].next - 1
+        table.entries[before].next = entry.next
+    table.free_ids[table.tally[0].free] = dead
+    table.tally[0].free += 1

@@ -1,0 +1,178 @@
+"""Rows joining and leaving their groups' trees.
+
+Invariant: a group of n rows is a 4-ary heap whose first `(n + 1) // 3` positions are nodes and
+whose next n are rows. A group of one row has no node. Only rows move, never subtrees.
+"""
+
+import numpy as np
+
+from rb_torchrl.jit import inlined, prefetch, routine
+from rb_torchrl.replay.table import Table, bucket_of, discard, find_or_add
+from rb_torchrl.replay.tree.sums import (
+    Tree,
+    decay_of,
+    enqueue,
+    prefetch_leaf,
+    refresh_group,
+    refresh_row,
+)
+
+CHUNK = 32
+
+
+@inlined
+def _place_at(tree: Tree, group: int, position: int) -> int:
+    """The place of a heap position. Its offset in its level, in base 4, spells the way down."""
+    shift, offset = 0, position
+    while offset >= 1 << shift:
+        offset -= 1 << shift
+        shift += 2
+    place, link = ~group, tree.groups[group].link
+    while shift:
+        shift -= 2
+        place = 4 * link + ((offset >> shift) & 3)
+        if shift:
+            link = tree.nodes[link].links[place & 3]
+    return place
+
+
+@inlined
+def _last_position(size: int) -> int:
+    return size + (size + 1) // 3 - 1
+
+
+@inlined
+def _link_at(tree: Tree, place: int) -> int:
+    return tree.groups[~place].link if place < 0 else tree.nodes[place >> 2].links[place & 3]
+
+
+@inlined
+def _set_link(tree: Tree, place: int, link: int) -> None:
+    if place < 0:
+        tree.groups[~place].link = link
+    else:
+        tree.nodes[place >> 2].links[place & 3] = link
+
+
+@inlined
+def _move(tree: Tree, source: int, target: int) -> None:
+    """Move the row at one place to another, without reading it if its mass carries over."""
+    row = ~_link_at(tree, source)
+    tree.rows[row].place = target
+    _set_link(tree, target, ~row)
+    if min(source, target) > 0 and tree.nodes[source >> 2].scale == tree.nodes[target >> 2].scale:
+        tree.nodes[target >> 2].mass[target & 3] = tree.nodes[source >> 2].mass[source & 3]
+        enqueue(tree, target >> 2)
+    else:
+        refresh_row(tree, row)
+
+
+@inlined
+def _split(tree: Tree, place: int) -> int:
+    """Put a new node at a row's place, with that row as its first child."""
+    head = tree.head[0]
+    index = head.free_node
+    if index:
+        head.free_node = tree.nodes[index].links[0]
+    else:
+        head.nodes += 1
+        index = head.nodes
+    node = tree.nodes[index]
+    for child in range(4):
+        node.mass[child], node.links[child] = 0.0, 0
+    node.place = place
+    node.scale = tree.nodes[place >> 2].scale if place > 0 else 0.0
+    _move(tree, place, 4 * index)
+    _set_link(tree, place, index)
+    return index
+
+
+@inlined
+def _join(tree: Tree, row: int, group: int) -> None:
+    size = tree.groups[group].size
+    tree.groups[group].size = size + 1
+    if size % 3 == 1:  # Every node is full.
+        place = 4 * _split(tree, _place_at(tree, group, size // 3)) + 1
+    else:
+        place = _place_at(tree, group, _last_position(size + 1))
+    tree.rows[row].group, tree.rows[row].place = group, place
+    _set_link(tree, place, ~row)
+    refresh_row(tree, row)
+
+
+@inlined
+def _leave(tree: Tree, table: Table, row: int) -> None:
+    group, hole = tree.rows[row].group, tree.rows[row].place
+    size = tree.groups[group].size
+    tree.groups[group].size = size - 1
+    if size == 1:
+        tree.groups[group].link = 0
+        refresh_group(tree, group)
+        discard(table, group)
+        return
+    last = _place_at(tree, group, _last_position(size))
+    if last != hole:
+        _move(tree, last, hole)
+    node = tree.nodes[last >> 2]
+    if last & 3 == 1:  # The node's one other row takes its place.
+        _move(tree, last - 1, node.place)
+        node.place, node.links[0] = 0, tree.head[0].free_node
+        tree.head[0].free_node = last >> 2
+    else:
+        node.mass[last & 3], node.links[last & 3] = 0.0, 0
+        enqueue(tree, last >> 2)
+
+
+@inlined
+def _prefetch_chunk(tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray) -> None:
+    """Walk the pointers that these writes will follow, a step at a time, so the misses overlap."""
+    for i in range(len(rows)):
+        prefetch(tree.rows, rows[i])
+        prefetch(table.buckets, bucket_of(table, keys[i]))
+    for i in range(len(rows)):
+        prefetch_leaf(tree, rows[i])
+        for group in (tree.rows[rows[i]].group + 0, table.buckets[bucket_of(table, keys[i])] - 1):
+            prefetch(tree.groups, group)
+            prefetch(table.entries, group)
+    for i in range(len(rows)):
+        old, new = tree.rows[rows[i]].group, max(table.buckets[bucket_of(table, keys[i])] - 1, 0)
+        prefetch(table.buckets, bucket_of(table, table.entries[old].key))
+        prefetch(table.entries, table.entries[new].next - 1)
+        prefetch(tree.nodes, max(tree.groups[old].link, 0))
+        prefetch(tree.nodes, max(tree.groups[new].link, 0))
+
+
+@routine
+def write(tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray, fades: np.ndarray) -> int:
+    """Write rows in order, and return how many of them filled an empty slot."""
+    added = 0
+    for i in range(len(rows)):
+        if i % CHUNK == 0 and len(rows) > 1:
+            _prefetch_chunk(tree, table, rows[i : i + CHUNK], keys[i : i + CHUNK])
+        row = tree.rows[rows[i]]
+        if row.place:
+            _leave(tree, table, rows[i])
+        else:
+            added += 1
+        index, born = find_or_add(table, keys[i])
+        group = tree.groups[index]
+        if born:
+            group.count, group.offset = 0, 0.0
+        else:
+            group.offset += fades[i]
+        row.priority = tree.head[0].max_priority
+        row.stamp, row.count_stamp = decay_of(tree, index), group.count
+        _join(tree, rows[i], index)
+    return added
+
+
+@routine
+def rank(tree: Tree, row: int) -> int:
+    """Sorts the rows of a group into an order of joins that would build its tree again."""
+    position, width, place = 0, 1, tree.rows[row].place
+    while place > 0:
+        if position or place & 3:  # A first child was its parent's position, before a split.
+            position += width * ((place & 3) + 1)
+            width *= 4
+        place = tree.nodes[place >> 2].place
+    return position
