@@ -7,8 +7,8 @@ import torch
 from numba import njit
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, OneHot, Unbounded
-from torchrl.envs import EnvBase
 
+from rb_torchrl.envs.base import ConfigurableEnv
 from rb_torchrl.streams import Streams
 
 COLOURS = {".": (245, 245, 245), "#": (55, 60, 70), "S": (190, 215, 245), "G": (70, 175, 100)}
@@ -43,7 +43,7 @@ def _move(
     return terminated, truncated
 
 
-class GridWorld(EnvBase):
+class GridWorld(ConfigurableEnv):
     """Independent copies of a gridworld with one-hot observations and a reward of 1 at a goal.
 
     A new task passes its maps and overrides `layout_after` to say when each is in force.

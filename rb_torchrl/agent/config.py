@@ -1,0 +1,148 @@
+"""Configs by name or path, and the modules and quiet fits that they describe."""
+
+import json
+import logging
+import warnings
+from argparse import ArgumentError
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from jsonargparse import ActionConfigFile
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.cli import LightningArgumentParser
+
+from rb_torchrl.agent.module import SarsaModule
+
+TRAINER_DEFAULTS = {
+    "accelerator": "cpu",
+    "devices": 1,
+    "max_epochs": 300,
+    "default_root_dir": "logs",
+    "log_every_n_steps": 5,
+    "enable_model_summary": False,
+}
+# Lightning's advice on data loaders and on the CPU, and a deprecation inside Lightning itself.
+NOISE = ".*(number of training batches|GPU available but|LeafSpec).*"
+
+
+def config_folder() -> Path:
+    """The shipped configs: inside an installed package, or beside a checked-out one."""
+    package = Path(__file__).parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def find_config(name: str | Path) -> Path:
+    """The file at `name`, or else the shipped config of that name, such as `agents/per`."""
+    if Path(name).exists() and not Path(name).is_dir():
+        return Path(name)
+    folder = config_folder()
+    shipped = {
+        path.relative_to(folder).with_suffix("").as_posix(): path for path in folder.rglob("*.yaml")
+    }
+    key = Path(name).as_posix().removeprefix("configs/").removesuffix(".yaml")
+    if key not in shipped:
+        raise FileNotFoundError(
+            f"config must be a file or one of {', '.join(sorted(shipped))}, got {str(name)!r}"
+        )
+    return shipped[key]
+
+
+def add_fit_options(parser: LightningArgumentParser) -> None:
+    """What a config may hold besides `model`, `trainer` and `seed_everything`."""
+    parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to continue from.")
+    parser.add_argument(
+        "--checkpoint_seconds",
+        type=float,
+        default=60.0,
+        help="The least time between two checkpoints. One is also saved at the end.",
+    )
+    parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
+
+
+def load_config(*names: str | Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Merge configs, later over earlier, then `overrides` such as `{"model.sampler.tau": 0.1}`.
+
+    The result is plain data with every default filled in, as `rb-torchrl fit` would see it.
+    """
+    arguments = [f"--config={find_config(name)}" for name in names]
+    for key, value in (overrides or {}).items():
+        text = value if isinstance(value, str) else json.dumps(value, default=np.ndarray.tolist)
+        arguments.append(f"--{key}={text}")
+    with value_errors():
+        return yaml.safe_load(_parser().dump(_parser().parse_args(arguments), skip_unset=False))
+
+
+def build_module(config: dict[str, Any]) -> SarsaModule:
+    """The module that `rb-torchrl fit` would build. Like it, this sets the global seed."""
+    seed = config.get("seed_everything", 0)
+    if seed is not False:
+        seed_everything(None if seed is True else seed, verbose=False)
+    with value_errors():
+        parsed = _parser().parse_object({"model": config.get("model", {})})
+        del parsed["trainer"]
+        return _parser().instantiate(parsed).model
+
+
+def train(config: dict[str, Any], progress: Callable[[int], object] | None = None) -> SarsaModule:
+    """Fit with no logger, checkpoint or output, and give the trained module.
+
+    Of `config["trainer"]`, only `max_epochs`, `accelerator` and `devices` count. `progress` is
+    called with the number of each episode once every run has ended it.
+    """
+    module = build_module(config)
+    options = TRAINER_DEFAULTS | config.get("trainer", {})
+
+    def report(trainer: Trainer, _: SarsaModule) -> None:
+        if progress is not None:
+            progress(trainer.current_epoch + 1)
+
+    with quiet_lightning():
+        Trainer(
+            **{name: options[name] for name in ("max_epochs", "accelerator", "devices")},
+            barebones=True,
+            callbacks=[LambdaCallback(on_train_epoch_end=report)],
+        ).fit(module)
+    return module
+
+
+@contextmanager
+def value_errors() -> Iterator[None]:
+    """The parser's complaints, as the `ValueError` that they are to a caller."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise ValueError(str(error)) from error
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Without the banners of Lightning and TorchRL, or warnings that do not apply here."""
+    names = "lightning.pytorch", "lightning.fabric", "torchrl"
+    loggers = [logging.getLogger(name) for name in names]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", NOISE)
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+@cache
+def _parser() -> LightningArgumentParser:
+    parser = LightningArgumentParser(exit_on_error=False)
+    parser.add_argument("--config", action=ActionConfigFile)
+    parser.add_argument("--seed_everything", type=bool | int, default=0)
+    parser.add_lightning_class_args(Trainer, "trainer")
+    parser.add_lightning_class_args(SarsaModule, "model")
+    add_fit_options(parser)
+    return parser

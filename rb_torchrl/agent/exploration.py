@@ -1,0 +1,38 @@
+"""The epsilon-greedy policy."""
+
+import numpy as np
+from numba import njit
+
+
+@njit(cache=True)
+def epsilon_greedy(values: np.ndarray, epsilon: np.ndarray, chance: np.ndarray) -> np.ndarray:
+    """Actions [runs, rows] for `values` [runs, rows, actions], with ties broken at random.
+
+    `epsilon` and `chance`, which is uniform in [0, 1), are [runs, rows]. One number is enough:
+    given the side of epsilon that it falls on, it is still uniform on that side.
+    """
+    runs, rows, count = values.shape
+    actions = np.zeros((runs, rows), np.int64)
+    for run, row in np.ndindex(runs, rows):
+        value, limit, number = values[run, row], epsilon[run, row], chance[run, row]
+        if number < limit:
+            actions[run, row] = min(int(number / limit * count), count - 1)
+            continue
+        best, ties = value.max(), 0
+        for action in range(count):
+            ties += value[action] == best
+        skip = int((number - limit) / (1 - limit) * ties)
+        for action in range(count):
+            if value[action] == best and skip >= 0:
+                actions[run, row] = action
+                skip -= 1
+    return actions
+
+
+@njit(cache=True)
+def epsilon_schedule(ended: np.ndarray, start: float, decay: float, floor: float) -> np.ndarray:
+    """Epsilon in each run's present episode and in its next one, [runs, 2]."""
+    epsilon = np.empty((len(ended), 2))
+    for run, ahead in np.ndindex(len(ended), 2):
+        epsilon[run, ahead] = max(start * decay ** (ended[run] + ahead), floor)
+    return epsilon
