@@ -20,22 +20,19 @@ class Cohort:
         self.runs = runs
         self.network, self.target_period = learner.network, learner.target_period
         self.weights = tensors["weights"]
+        self.device = self.weights[0].device
         self.target = tensors.get("target", self.weights)
+        self.values = self.network.evaluator(self.weights)
+        self.target_values = self.network.evaluator(self.target)
         # The same memory as `weights`, for the one pass that needs a graph.
         self.leaves = [weight.detach().requires_grad_() for weight in self.weights]
         self.adam = Adam(
             self.weights, tensors["means"], tensors["squares"], learner.lr[runs], counts.numpy()
         )
 
-    def values(self, observations: Tensor) -> Tensor:
-        return self.network(self.weights, observations)
-
-    def target_values(self, observations: Tensor) -> Tensor:
-        return self.network(self.target, observations)
-
     def predict(self, observations: Tensor, actions: Tensor) -> Tensor:
-        """Q(S, A) with its graph, [runs, rows]."""
-        return self.network(self.leaves, observations).gather(2, actions.unsqueeze(2)).squeeze(2)
+        """Q(S, A) with its graph, [runs, rows, 1]."""
+        return self.network(self.leaves, observations).gather(2, actions)
 
     def descend(self, predictions: Tensor, slopes: Tensor) -> None:
         """One Adam step on a loss whose derivative by `predictions` is `slopes`."""

@@ -22,7 +22,7 @@ class BufferFactory(Protocol):
 
 
 class Batch(NamedTuple):
-    """Transitions and their importance weights, each [runs, rows, ...]."""
+    """Transitions and their importance weights, [runs, rows, 1] but for the observations."""
 
     observation: Tensor
     action: Tensor
@@ -77,7 +77,7 @@ class Memory:
         self._ones = torch.ones(len(runs), device=self.device)
 
     def write(self, step: Step, action: np.ndarray, next_action: np.ndarray) -> None:
-        arrays = step.observation, action, step.reward[:, None], step.terminated[:, None]
+        arrays = step.observation, action, step.reward, step.terminated
         tensors = [torch.from_numpy(a) for a in (*arrays, step.next_observation, next_action)]
         if self.device.type != "cpu":
             tensors = [tensor.to(self.device) for tensor in tensors]
@@ -123,7 +123,7 @@ class Memory:
         """Give the last batch the priorities |`errors`|, in the `healthy` runs only if given."""
         if not self.draws:
             return
-        index, priorities = self._index, errors[:, : self.draws].abs()
+        index, priorities = self._index, (errors[:, :-1] if self.include_newest else errors).abs()
         if healthy is not None:
             index, priorities = index.view(-1, self.draws)[healthy].view(-1), priorities[healthy]
         self.buffer.update_priority(index, priorities.reshape(-1))
@@ -152,10 +152,10 @@ def _by_run(rows: Batch, runs: int) -> Batch:
     shape = (runs, -1, *rows.observation.shape[1:])
     return Batch(
         rows.observation.view(shape),
-        rows.action.view(runs, -1),
-        rows.reward.view(runs, -1),
-        rows.terminated.view(runs, -1),
+        rows.action.view(runs, -1, 1),
+        rows.reward.view(runs, -1, 1),
+        rows.terminated.view(runs, -1, 1),
         rows.next_observation.view(shape),
-        rows.next_action.view(runs, -1),
-        rows.weight.view(runs, -1),
+        rows.next_action.view(runs, -1, 1),
+        rows.weight.view(runs, -1, 1),
     )

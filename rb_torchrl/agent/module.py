@@ -11,7 +11,7 @@ from torchrl.data import Writer
 from torchrl.envs import EnvBase
 
 from rb_torchrl.agent import checks
-from rb_torchrl.agent.arithmetic import fast_arithmetic
+from rb_torchrl.agent.arithmetic import fast_arithmetic, to_numpy
 from rb_torchrl.agent.checks import require
 from rb_torchrl.agent.episodes import Episode, Tally
 from rb_torchrl.agent.exploration import epsilon_greedy, epsilon_schedule
@@ -126,7 +126,7 @@ class SarsaModule(LightningModule):
         self.memory.write(step, action, next_action)
         if (self.tally.steps[runs[0]] + 1) % self.replay_period == 0:
             self._learn(cohort, epsilon[:, 0])
-        return self.tally.record(runs, step.reward, step.done)
+        return self.tally.record(runs, step.reward[:, 0], step.done)
 
     def _learn(self, cohort: Cohort, epsilon: np.ndarray) -> None:
         batch = self.memory.sample()
@@ -144,16 +144,17 @@ class SarsaModule(LightningModule):
             self.monitor.after_update(cohort, errors, batch.weight)
 
     def _choose(self, cohort: Cohort, states: np.ndarray, epsilon: np.ndarray) -> np.ndarray:
-        values = cohort.values(torch.from_numpy(states).to(self.device)).numpy(force=True)
+        values = to_numpy(cohort.values(torch.as_tensor(states, device=cohort.device)))
         return epsilon_greedy(values, epsilon, self.streams.uniform(cohort.runs, states.shape[1]))
 
     def _stop_diverged(self, cohort: Cohort, errors: torch.Tensor) -> np.ndarray | None:
         """Which runs of the cohort are still healthy, or None if all are."""
-        finite = np.isfinite(errors.numpy(force=True))
+        finite = np.isfinite(to_numpy(errors))
         if finite.all():
             return None
-        self.tally.stop(cohort.runs[~finite.all(1)])
-        return finite.all(1)
+        healthy = finite.all((1, 2))
+        self.tally.stop(cohort.runs[~healthy])
+        return healthy
 
     def training_step(self, *_: Any) -> None:
         """Step until the slowest run ends this epoch's episode. The others go on meanwhile."""

@@ -1,7 +1,7 @@
 """One action-value network for each run, stacked along a leading axis."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from math import prod
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rb_torchrl.agent import one_hot
 from rb_torchrl.streams import Streams
 
 # (channels, kernel, stride): MinAtar's encoder for small images, the first DQN's for large ones.
@@ -60,13 +61,20 @@ class QNetwork:
         layers = list(zip(weights[::2], weights[1::2], strict=True))
         convolutions, (first, *rest) = layers[: len(self.strides)], layers[len(self.strides) :]
         if self.indexed:
-            values = _look_up(observations, *first)
+            values = one_hot.linear(observations, *first)
         else:
             inputs = self._encode(observations, convolutions) if convolutions else observations
             values = torch.baddbmm(first[1], inputs.flatten(2).float(), first[0])
         for weight, bias in rest:
             values = torch.baddbmm(bias, values.relu_(), weight)
         return values
+
+    def evaluator(self, weights: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
+        """The fastest way to action values with no gradient. It sees later changes of `weights`."""
+        if not (self.indexed and weights[0].is_cpu):
+            return partial(self, weights)
+        arrays = tuple(weight.numpy() for weight in weights)
+        return lambda states: torch.from_numpy(one_hot.values(states.numpy(), arrays))
 
     def _add_encoder(self, shape: Sequence[int]) -> int:
         channels, *sides = (shape[2], *shape[:2]) if self.channels_last else shape
@@ -90,15 +98,3 @@ class QNetwork:
         for (weight, bias), stride in zip(convolutions, self.strides, strict=True):
             maps = F.conv2d(maps, weight.flatten(0, 1), bias.flatten(), stride, groups=runs).relu_()
         return maps.reshape(rows, runs, -1).transpose(0, 1)
-
-
-def _look_up(states: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`one_hot(states) @ weight + bias`, without the multiplications by zero."""
-    runs, inputs, outputs = weight.shape
-    rows = states + _first_rows(runs, inputs, states.device)
-    return weight.view(-1, outputs).index_select(0, rows.view(-1)).view(runs, -1, outputs) + bias
-
-
-@lru_cache(maxsize=4)
-def _first_rows(runs: int, inputs: int, device: torch.device) -> Tensor:
-    return torch.arange(0, runs * inputs, inputs, device=device).unsqueeze(1)

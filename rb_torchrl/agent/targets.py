@@ -11,17 +11,17 @@ from rb_torchrl.agent.exploration import epsilon_greedy
 
 
 class Successor(NamedTuple):
-    """What is known of the next states of a batch [runs, rows]."""
+    """What is known of the next states of a batch. A rule gives a value [runs, rows, 1]."""
 
     values: Tensor  #: Q(S', .), [runs, rows, actions]
-    action: Tensor  #: the A' that was stored
+    action: Tensor  #: the A' that was stored, [runs, rows, 1]
     epsilon: np.ndarray  #: of each run's present policy, [runs]
     chance: np.ndarray  #: uniform in [0, 1), [runs, rows]
 
 
 def sarsa(successor: Successor) -> Tensor:
     """The value of the action that was taken then: the paper's rule."""
-    return successor.values.gather(2, successor.action.unsqueeze(2)).squeeze(2)
+    return successor.values.gather(2, successor.action)
 
 
 def resampled_sarsa(successor: Successor) -> Tensor:
@@ -29,19 +29,19 @@ def resampled_sarsa(successor: Successor) -> Tensor:
     values, _, epsilon, chance = successor
     epsilons = epsilon[:, None].repeat(chance.shape[1], 1)
     action = torch.from_numpy(epsilon_greedy(values.numpy(force=True), epsilons, chance))
-    return sarsa(successor._replace(action=action.to(values.device)))
+    return sarsa(successor._replace(action=action.unsqueeze(2).to(values.device)))
 
 
 def expected_sarsa(successor: Successor) -> Tensor:
     """The mean value under the present policy."""
     values = successor.values
-    epsilon = torch.from_numpy(successor.epsilon[:, None]).to(values)
-    return (1 - epsilon) * values.amax(2) + epsilon * values.mean(2)
+    epsilon = torch.from_numpy(successor.epsilon[:, None, None]).to(values)
+    return (1 - epsilon) * values.amax(2, keepdim=True) + epsilon * values.mean(2, keepdim=True)
 
 
 def q_learning(successor: Successor) -> Tensor:
     """The value of the best action."""
-    return successor.values.amax(2)
+    return successor.values.amax(2, keepdim=True)
 
 
 RULES: dict[str, Callable[[Successor], Tensor]] = {

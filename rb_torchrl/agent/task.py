@@ -9,12 +9,14 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, OneHot
 from torchrl.envs import EnvBase
 
+from rb_torchrl.agent.arithmetic import to_numpy
+
 
 class Step(NamedTuple):
     observation: np.ndarray
-    reward: np.ndarray
+    reward: np.ndarray  #: [runs, 1]
     next_observation: np.ndarray  #: the real last one, if the episode ended
-    terminated: np.ndarray
+    terminated: np.ndarray  #: [runs, 1]
     done: np.ndarray
     following: np.ndarray  #: what the next step starts from: after the reset, if there was one
 
@@ -66,15 +68,17 @@ class Task:
             mask[runs] = True
             self._current.set("_step", torch.from_numpy(mask))
         stepped, self._current = self.env.step_and_maybe_reset(self._current)
-        outcome = stepped.get("next")
-        reward, terminated, done = (
-            outcome.get(key).numpy(force=True).reshape(-1)[runs]
-            for key in ("reward", "terminated", "done")
+        outcome = dict(stepped.get("next").items())
+        step = Step(
+            self.observations.take(runs, 0),
+            to_numpy(outcome["reward"]).take(runs, 0).astype(np.float32, copy=False),
+            self._observe(outcome).take(runs, 0),
+            to_numpy(outcome["terminated"]).take(runs, 0),
+            to_numpy(outcome["done"]).take(runs),
+            self._observe(self._current).take(runs, 0),
         )
-        observation, following = self.observations[runs], self._observe(self._current)[runs]
-        self.observations[runs] = following
-        reward = reward.astype(np.float32, copy=False)
-        return Step(observation, reward, self._observe(outcome)[runs], terminated, done, following)
+        self.observations[runs] = step.following
+        return step
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -88,8 +92,8 @@ class Task:
         self._current = TensorDict(state["current"], self.env.batch_size, device=self.env.device)
         self.observations[:] = state["observations"].cpu().numpy()
 
-    def _observe(self, tensordict: TensorDictBase) -> np.ndarray:
-        observations = tensordict.get(self.key).numpy(force=True)
+    def _observe(self, tensordict: TensorDictBase | dict[str, torch.Tensor]) -> np.ndarray:
+        observations = to_numpy(tensordict[self.key])
         if self._one_hot:
             return observations.argmax(1)
         if self.indexed:

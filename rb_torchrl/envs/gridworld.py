@@ -122,11 +122,13 @@ class GridWorld(ConfigurableEnv):
         """As in `EnvBase`, without the general key handling that costs ten times the step."""
         if self.device is not None:
             return super().step_and_maybe_reset(tensordict)
-        outcome, done = self._advance(tensordict)
-        tensordict.pop("_step", None)
+        copies, action = self._selected(tensordict, "_step"), tensordict.get("action")
+        outcome, done = self._advance(copies, action)
+        if copies is not self._copies:
+            del tensordict["_step"]
         tensordict.set("next", outcome)
         self._restart(done.nonzero()[0])
-        return tensordict, self._observe_ongoing().set("action", tensordict.get("action"))
+        return tensordict, self._observe_ongoing().set("action", action)
 
     def get_extra_state(self) -> dict[str, torch.Tensor]:
         return {"copies": torch.tensor(self._state), "streams": torch.tensor(self._streams.state)}
@@ -144,7 +146,8 @@ class GridWorld(ConfigurableEnv):
         return self._observe_ongoing().to(self.device)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._advance(tensordict)[0].to(self.device)
+        copies = self._selected(tensordict, "_step")
+        return self._advance(copies, tensordict.get("action").cpu())[0].to(self.device)
 
     def _selected(self, tensordict: TensorDictBase | None, key: str) -> np.ndarray:
         mask = None if tensordict is None else tensordict.get(key, None)
@@ -159,9 +162,8 @@ class GridWorld(ConfigurableEnv):
         self._state[LAYOUT, copies] = layouts
         self._state[STEPS, copies] = 0
 
-    def _advance(self, tensordict: TensorDictBase) -> tuple[TensorDict, np.ndarray]:
-        copies = self._selected(tensordict, "_step")
-        actions = tensordict.get("action").numpy(force=True).reshape(len(self._copies))[copies]
+    def _advance(self, copies: np.ndarray, action: torch.Tensor) -> tuple[TensorDict, np.ndarray]:
+        actions = action.numpy().reshape(len(self._copies))[copies]
         if self.slip:
             chance, move = self._streams.uniform(copies, 2).T
             random_moves = (move * len(self.moves)).astype(np.int64)
