@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
-from torchrl.data import Storage, TensorDictReplayBuffer, Writer
+from torchrl.data import Storage, TensorDictReplayBuffer, TensorStorage, Writer
 from torchrl.data.replay_buffers.utils import _reduce
 
 from rb_torchrl.replay import buffer_state, columns, inputs, saving
@@ -100,21 +100,31 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
     def prioritized_sampler(self) -> RecencyPrioritizedSampler:
         return self.sampler
 
-    def _is_plain(self) -> bool:
-        """Whether rows go in and out as they are."""
-        return self._initialized and self._storage.ndim == 1 and not len(self._transform)
+    def sampler_stats(self) -> dict[str, float]:
+        """The sampler's `stats()`, where only the buffer's methods are in reach, as on Ray."""
+        return self.sampler.stats()
 
-    def add(self, data: TensorDictBase) -> int:
-        if not (self._is_plain() and isinstance(data, TensorDictBase)):
+    def _is_flat(self) -> bool:
+        self._init()
+        return self._storage.ndim == 1
+
+    def add(self, data: TensorDictBase) -> Any:
+        _drop_stamp(data)
+        if not (self._is_flat() and isinstance(data, TensorDictBase)):
             return super().add(data)
+        if len(self._transform) and (data := self._transform.inv(data)) is None:
+            return torch.zeros((0, 1), dtype=torch.long)
         index = self._add(data)
         if index is not None:
             self._label(data, torch.from_numpy(np.array(index)), True)
         return index
 
     def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
-        if not (self._is_plain() and isinstance(tensordicts, TensorDictBase)):
+        _drop_stamp(tensordicts)
+        if not (self._is_flat() and isinstance(tensordicts, TensorDictBase)):
             return super().extend(tensordicts, update_priority=update_priority)
+        if len(self._transform) and (tensordicts := self._transform.inv(tensordicts)) is None:
+            return torch.zeros((0, 1), dtype=torch.long)
         index = self._extend(tensordicts)
         self._label(tensordicts, index, update_priority is not False)
         return index
@@ -122,17 +132,16 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
     def _label(self, data: TensorDictBase, index: Tensor, update_priority: bool) -> None:
         """Tell written rows their slots, and apply the priorities that came with them."""
         columns.put(data, "index", index)
-        if data._get_str("write_stamp", None) is not None:
-            self._set_index_in_td(data, index)
         if update_priority and data.get(self.priority_key, None) is not None:
             self._update(index.view(-1), self._priorities(data, index.numel()), None)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Rows that are assigned by position count as newly written."""
+        _drop_stamp(value)
         with self._replay_lock:
             super().__setitem__(index, value)
-            if self._storage.ndim == 1 and not isinstance(index, str | tuple):
-                self.mark_update(torch.arange(len(self._storage))[index])
+            if not isinstance(index, str | tuple):
+                self.mark_update(_assigned_slots(self._storage, self.dim_extend, index))
 
     def _sample(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
         table = columns.table_of(self._storage)
@@ -151,15 +160,20 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
     ) -> Any:
         size = self._batch_size if batch_size is None else batch_size
         waits = self._prefetch or self._sample_dependency is not None or self._service_shutdown
-        if args or kwargs or waits or size is None or self._sample_unit or not self._is_plain():
-            return super().sample(batch_size, return_info, *args, **kwargs)
-        data, info = self._sample(size)
-        self._increment_counter("_sample_call_count_value", 1)
-        self._increment_counter("_sampled_item_count_value", size)
-        # So that update_priority can tell a late priority from the index alone.
-        info["index"].write_stamp = info["write_stamp"]
-        for key, value in info.items():
-            columns.put(data, key, value)
+        plain = self._is_flat() and self._sample_unit is None and not len(self._transform)
+        if args or kwargs or waits or size is None or not plain:
+            data, info = super().sample(batch_size, True, *args, **kwargs)
+            index = data.get("index", None) if isinstance(data, TensorDictBase) else None
+        else:
+            data, info = self._sample(size)
+            self._increment_counter("_sample_call_count_value", 1)
+            self._increment_counter("_sampled_item_count_value", size)
+            index = {key: columns.put(data, key, value) for key, value in info.items()}["index"]
+        if self._sample_unit is None:
+            # So that update_priority can tell a late priority from the index alone.
+            for form in (info["index"], index if data.ndim == 1 else None):
+                if isinstance(form, Tensor):
+                    form.write_stamp = info["write_stamp"]  # type: ignore[attr-defined]
         return (data, info) if return_info else data
 
     def _priorities(self, data: TensorDictBase, count: int) -> Tensor:
@@ -174,14 +188,11 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
                 index, priority, storage=self._storage, write_stamp=write_stamp
             )
 
-    def _set_index_in_td(self, tensordict: TensorDictBase, index: Any) -> None:
-        super()._set_index_in_td(tensordict, index)
-        tensordict.pop("write_stamp", None)  # It was of the slot that the row came from.
-
     def update_priority(self, index: Any, priority: Any) -> None:
-        if self.storage.ndim > 1:
+        stamps = getattr(index, "write_stamp", None)
+        if not self._is_flat() and stamps is None:
             return super().update_priority(index, priority)
-        return self._update(index, priority, getattr(index, "write_stamp", None))
+        return self._update(index, priority, stamps)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         stamps = data.get("write_stamp", None)
@@ -204,10 +215,42 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
         """Load all of a state or, if it does not fit, none of it."""
         buffer_state.unpack(self, state_dict)
 
+    def _has_own_checkpointer(self) -> bool:
+        checkpointer = self.storage.checkpointer
+        stock = type(checkpointer) is self._storage._default_checkpointer
+        return not stock or bool(checkpointer._save_hooks or checkpointer._load_hooks)
+
     def dumps(self, path: str | Path) -> None:
-        self._init()
+        """Save to one file or, given a checkpointer or its hooks, as TorchRL does."""
+        if self._has_own_checkpointer():
+            super().dumps(path)
+            Path(path, FILE).unlink(missing_ok=True)
+            return
         with self._capture_prefetch_state() as prefetch, self._write_lock:
             saving.write_file(buffer_state.pack(self, prefetch, copy=False), Path(path, FILE))
 
     def loads(self, path: str | Path) -> None:
-        self.load_state_dict(saving.read_file(Path(path, FILE)))
+        if Path(path, "storage").exists() and not Path(path, FILE).exists():
+            self.sampler._check_state(saving.read_file(Path(path, "sampler", "sampler.pt")))
+            super().loads(path)
+        else:
+            self.load_state_dict(saving.read_file(Path(path, FILE)))
+
+
+def _drop_stamp(data: Any) -> None:
+    """A batch that is written back has the stamps of the slots that it came from."""
+    if isinstance(data, TensorDictBase) and data._get_str("write_stamp", None) is not None:
+        with data.unlock_():
+            del data["write_stamp"]
+
+
+def _assigned_slots(storage: Storage, dimension: int, index: Any) -> np.ndarray:
+    """The filled slots that `buffer[index] = ...` wrote. A tensor counts from its own end."""
+    size = storage.max_size if isinstance(storage, TensorStorage) else len(storage)
+    if isinstance(index, int) and storage.ndim == 1:
+        slots = np.array([index % size])
+    else:
+        index = index.numpy(force=True) if isinstance(index, Tensor) else index
+        grid = np.arange(size).reshape(-1, *storage.shape[1:])
+        slots = np.ravel(grid[(slice(None),) * dimension + (index,)])
+    return slots[slots < len(storage)]

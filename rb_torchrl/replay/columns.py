@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import MemoryMappedTensor, TensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorStorage
 
@@ -39,8 +40,8 @@ def gather(table: TensorDict, index: Tensor) -> TensorDict | None:
     return TensorDict._new_unsafe(rows, size, table._device, table._td_dim_names, nested=False)
 
 
-def put(data: TensorDict, key: str, value: Tensor) -> None:
-    """`data[key] = value`, for one number a row."""
+def put(data: TensorDict, key: str, value: Tensor) -> Tensor:
+    """`data[key] = value`, for one number a row. Returns the tensor that `data` now holds."""
     if len(data.batch_size) > value.ndim:
         value = value.view(*value.shape, *[1] * (data.ndim - value.ndim)).expand(data.shape)
     if data.device is not None and value.device != data.device:
@@ -50,6 +51,7 @@ def put(data: TensorDict, key: str, value: Tensor) -> None:
             data.set(key, value)
     else:
         data._set_str(key, value, inplace=False, validated=True)
+    return value
 
 
 def match(
@@ -85,6 +87,8 @@ def match(
                     f"the new rows lack {_name(path, key)!r}, which stored rows have, so they "
                     "would inherit another row's value; nothing was written"
                 )
+        elif is_non_tensor(column) and is_non_tensor(value):
+            plain = False
         elif is_tensor_collection(column) and is_tensor_collection(value):
             plain &= match(column, value, lead, optional, pairs, (*path, key))
         else:
@@ -97,15 +101,6 @@ def match(
 
 def _name(path: tuple[str, ...], key: str) -> Any:
     return (*path, key) if path else key
-
-
-def cast(table: Any, data: Any) -> Any:
-    """The data as the table would hold it."""
-
-    def one(value: Tensor, column: Tensor | None) -> Tensor:
-        return value if column is None else value.to(column.dtype)
-
-    return data.apply(one, table, default=None)
 
 
 def scatter(storage: TensorStorage, pairs: Pairs, slots: np.ndarray, single: bool) -> None:

@@ -126,9 +126,14 @@ class DenseStore(WeightStore):
                 keys = self.key[span].contiguous()
                 similar = overlap(rows, span, keys) if overlap else matches(keys[rows], keys)
                 self.count[span].add_(similar)
-                if rule["pace"]:
-                    self.offset[span].add_(similar, alpha=rule["pace"])
         return torch.cat(drawn), torch.cat(weights)
+
+    def fade_older(self, slot: int, decay: float, overlap: Overlap) -> None:
+        """Add `decay` times their similarity to a row to the rows written before it."""
+        row, partition = divmod(slot, self.partitions)
+        span, ages = self._span(partition), self.ages(partition)
+        similar = overlap(self.key.new_tensor([row]), span, self.key[span].contiguous())
+        self.offset[span].add_(similar * (ages > ages[row]), alpha=decay)
 
     def update(self, slots: Tensor, priorities: Tensor, stamps: Tensor | None) -> None:
         self._raise_if_refused()

@@ -27,8 +27,14 @@ def choice(name: str, value: Any, options: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
+def is_auto(tau: Any) -> bool:
+    return isinstance(tau, str) and tau == "auto"
+
+
 def setting(name: str, value: Any, partitions: int | None = None) -> np.ndarray:
     """One number, or one for each partition, as float64 of shape [1] or [partitions]."""
+    if name == "tau" and is_auto(value):
+        return np.zeros(1)
     numbers = np.atleast_1d(value.tolist() if isinstance(value, Tensor) else value)
     numeric = numbers.dtype.kind in "fiu" and numbers.ndim == 1 and len(numbers)
     if not numeric or not all(0 <= number < math.inf for number in numbers.tolist()):
@@ -46,10 +52,11 @@ def _tensor(name: str, values: Any) -> Tensor:
         return values.detach()
     if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
         return torch.stack(list(values), -1 if isinstance(values, tuple) else 0).detach()
-    array = np.array(values)  # Keeps Python's floats at 64 bits, and copies a read-only array.
+    array = np.asarray(values)
     if array.dtype.kind not in "fiub":
         raise TypeError(f"{name} must be numbers, got {values!r}")
-    return torch.from_numpy(array)
+    # A copy in a type that torch has, whatever the array's strides, byte order and flags.
+    return torch.from_numpy(array.astype({"f": "f8", "b": "?"}.get(array.dtype.kind, "i8")))
 
 
 def slots(index: Any, storage: Any) -> Tensor:

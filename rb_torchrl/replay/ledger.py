@@ -1,11 +1,15 @@
 """Keeps a weight store in step with the rows of a storage."""
 
 import copy
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
+from rb_torchrl.replay import cosine
+from rb_torchrl.replay.auto import Watch, outcomes
+from rb_torchrl.replay.dense import DenseStore, Overlap
 from rb_torchrl.replay.redundancy import Redundancy
 from rb_torchrl.replay.rows import Field, Rows, stored
 from rb_torchrl.replay.sharing import Shareable
@@ -21,24 +25,49 @@ ALONE = -(2**62)
 class Reading(NamedTuple):
     """What has been read from rows, before anything has changed for them."""
 
-    keys: np.ndarray | None
+    partitions: np.ndarray
+    keys: np.ndarray | None  # None if the rows count alone.
+    watched_keys: np.ndarray | None
+    outcomes: Rows
 
 
 class Ledger(Shareable):
     def __init__(self, store: WeightStore, grouping: Grouping) -> None:
         self.store, self.grouping = store, grouping
+        # "cosine" makes no groups, so changes are looked for in those that "auto" would make.
+        self.watched = grouping
+        if grouping.similarity == "cosine":
+            self.watched = Grouping("auto", grouping.in_keys, store.partitions)
+        self.watch = Watch(store.partitions, store.capacity)
         self.redundancy: Redundancy | None = None
         self.next_review = np.zeros(store.partitions, np.int64)
+
+    @property
+    def auto(self) -> bool:
+        return bool(self.store.rule["auto"][0])
+
+    def set_auto(self, auto: bool) -> None:
+        if auto and not self.auto:  # The watch has missed rows, and a regrouping shows it them.
+            self.watched.outdated |= self.store.filled > 0
+        self.store.rule["auto"] = auto
 
     def partitions_of(self, slots: np.ndarray) -> np.ndarray:
         count = self.store.partitions
         return np.zeros(len(slots), np.int64) if count == 1 else slots % count
 
     def select(self, data: Any) -> list[Field]:
-        return self.grouping.select(data)
+        compared = self.grouping.select(data)
+        if self.auto and self.grouping.similarity != "none":
+            return compared + outcomes.select(data, self.grouping.in_keys)
+        return compared
 
     def read(self, rows: Rows, partitions: np.ndarray) -> Reading:
-        return Reading(self.grouping.keys(rows, partitions))
+        count = sum(type(field.key) is not outcomes.Role for field in rows.fields)
+        compared = Rows(rows.fields[:count], *rows[1:])
+        keys = watched_keys = self.grouping.keys(compared, partitions)
+        if self.watched is not self.grouping and self.auto:
+            watched_keys = self.watched.keys(compared, partitions)
+        return Reading(partitions, keys, watched_keys, Rows(rows.fields[count:], *rows[1:]))
 
     def _read_stored(self, storage: Any, slots: np.ndarray) -> list[tuple[np.ndarray, Reading]]:
         readings, start = [], 0
@@ -51,18 +80,33 @@ class Ledger(Shareable):
     def record_stored(self, storage: Any, slots: np.ndarray) -> None:
         """Note that the rows in `slots` are new."""
         for own, reading in self._read_stored(storage, slots):
-            self.record(own, reading)
+            self.record(storage, own, reading)
         self.review(storage)
 
-    def record(self, slots: np.ndarray, reading: Reading) -> None:
+    def _fades(self, reading: Reading) -> np.ndarray:
+        if reading.watched_keys is None or not reading.outcomes.fields:
+            return np.zeros(len(reading.partitions))
+        return self.watch.fades(reading.outcomes, reading.watched_keys, reading.partitions)
+
+    def record(self, storage: Any, slots: np.ndarray, reading: Reading) -> None:
+        store, fades = self.store, self._fades(reading)
         keys = ALONE + slots if reading.keys is None else reading.keys
-        self.store.write(slots, keys, np.zeros(len(slots)))
+        if self.watched is self.grouping:
+            store.write(slots, keys, fades)
+        else:
+            assert isinstance(store, DenseStore)
+            store.write(slots, keys, np.zeros(len(slots)))
+            for row in fades.nonzero()[0]:
+                store.fade_older(int(slots[row]), fades[row], self.overlap(storage))
         if self.redundancy:
             self.redundancy.write(slots, keys)
 
+    def overlap(self, storage: Any) -> Overlap:
+        return partial(cosine.overlap, storage, self.grouping.select)
+
     def review(self, storage: Any) -> None:
         """Where it is due, judge the cells, and regroup the rows if their keys have changed."""
-        store, grouping = self.store, self.grouping
+        store, grouping = self.store, self.watched
         for partition in ((store.writes >= self.next_review) | grouping.outdated).nonzero()[0]:
             filled, writes = store.filled[partition], store.writes[partition]
             # At most once for each quarter of the rows, so a regrouping costs O(1) a write.
@@ -71,7 +115,8 @@ class Ledger(Shareable):
                 # Steps of the golden ratio cannot fall in with a period of the data.
                 spread = np.arange(REVIEW_SAMPLE) * 0.6180339887498949 % 1 * filled
                 rows = np.unique(spread.astype(np.int64))
-                sample = stored(storage, rows * store.partitions + partition, grouping.select)
+                slots = rows * store.partitions + partition
+                sample = stored(storage, slots, self.grouping.select)
                 grouping.review(sample, partition)
             if filled and grouping.outdated[partition]:
                 self._regroup(storage, partition)
@@ -79,15 +124,31 @@ class Ledger(Shareable):
 
     def _regroup(self, storage: Any, partition: int) -> None:
         """Give rows their present keys. Each keeps its priority, count and decay."""
-        readings = self._read_stored(storage, self.store.slots(partition))
-        keys = [ALONE + own if found.keys is None else found.keys for own, found in readings]
+        order = self._oldest_first(partition)
+        readings = self._read_stored(storage, self.store.slots(partition)[order])
+        keys = np.empty_like(order)
+        keys[order] = np.concatenate([ALONE + s if r.keys is None else r.keys for s, r in readings])
         snapshot = {name: self.store.column(name, partition) for name in COLUMNS}
         snapshot["max_priority"] = torch.as_tensor(self.store.max_priority(partition))
-        self.restore(partition, snapshot | {"key": torch.from_numpy(np.concatenate(keys))})
+        self.restore(partition, snapshot | {"key": torch.from_numpy(keys)})
+        # The watch learns the new groups from the stored rows, whose fades have been applied.
+        alarms = self.watch.totals["alarms"][partition]
+        self.watch.forget(partition)
+        for _, reading in readings:
+            self._fades(reading)
+        self.watch.totals["alarms"][partition] = alarms
+
+    def _oldest_first(self, partition: int) -> np.ndarray:
+        return np.argsort(-self.store.ages(partition).numpy(force=True), kind="stable")
+
+    def snapshot(self, partition: int) -> Snapshot:
+        return self.store.snapshot(partition) | self.watch.snapshot(partition)
 
     def restore(self, partition: int, snapshot: Snapshot) -> None:
         self.store.restore(partition, snapshot)
         self._rank_by_age(partition)
+        if "watch_ways" in snapshot:
+            self.watch.restore(partition, snapshot)
 
     def move_to(self, store: WeightStore) -> None:
         """Carry the rows over to another store."""
@@ -113,19 +174,22 @@ class Ledger(Shareable):
             "effective_sample_size": 1 / float(chances @ chances) if rows else 0.0,
             "sample_age": float(chances @ store.ages(partition).double()),
             "decay": float(decay.mean()) if rows else 0.0,
-            "tau": float(store.rule["tau"][partition] + store.rule["pace"][partition]),
+            "faded": float((decay > 1).double().mean()) if rows else 0.0,
+            "tau": float(store.rule["tau"][partition]),
+            "changes": float(self.watch.totals["alarms"][partition]),
         }
 
     def clear(self) -> None:
         """Forget every row. The count of writes goes on, so that old stamps stay old."""
         for partition in range(self.store.partitions):
             self.restore(partition, empty_snapshot())
+            self.watch.forget(partition)
         for array in self.learned().values():
             array[...] = 0
 
     def learned(self) -> dict[str, np.ndarray]:
         """The arrays, beside the store's, that hold what has been learned from the rows."""
-        grouping = self.grouping
+        grouping = self.watched
         return {
             "next_review": self.next_review,
             "coarse": grouping.coarse,
@@ -143,6 +207,6 @@ class Ledger(Shareable):
     def _rank_by_age(self, partition: int) -> None:
         if self.redundancy:
             self.redundancy.clear(partition)
-            order = np.argsort(-self.store.ages(partition).numpy(force=True))
+            order = self._oldest_first(partition)
             keys = self.store.column("key", partition).numpy(force=True)
             self.redundancy.write(self.store.slots(partition)[order], keys[order])

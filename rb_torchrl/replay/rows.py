@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ class Rows(NamedTuple):
 
 
 def _is_nested(value: Any) -> bool:
-    return isinstance(value, Mapping) or (is_tensor_collection(value) and not is_non_tensor(value))
+    return (isinstance(value, Mapping) or is_tensor_collection(value)) and not is_non_tensor(value)
 
 
 def _as_tensor(value: Any) -> Tensor:
@@ -84,7 +85,7 @@ def given(data: Any, single: bool, count: int, select: Select) -> Rows:
     """Rows that have not been stored yet."""
 
     def batch() -> Any:
-        return _stack([data]) if single else data
+        return stack([data]) if single else data
 
     return Rows(select(data), 0 if single else 1, np.arange(count), batch)
 
@@ -96,7 +97,7 @@ def stored(storage: Any, slots: np.ndarray, select: Select) -> Iterator[Rows]:
         if isinstance(storage, TensorStorage):
             yield _from_tensors(storage, chunk, select)
         else:
-            yield from _from_items([storage.get(slot) for slot in chunk.tolist()], select)
+            yield from from_items([storage.get(slot) for slot in chunk.tolist()], select)
 
 
 def _from_tensors(storage: TensorStorage, slots: np.ndarray, select: Select) -> Rows:
@@ -104,16 +105,18 @@ def _from_tensors(storage: TensorStorage, slots: np.ndarray, select: Select) -> 
         index = torch.from_numpy(slots)
         return storage.get(torch.unravel_index(index, storage.shape) if storage.ndim > 1 else index)
 
+    if not storage.initialized:
+        storage.get(0)  # With shared_init, this opens what another process has written.
     return Rows(select(storage._storage), storage.ndim, slots, batch)
 
 
-def _stack(items: list[Any]) -> Any:
+def stack(items: list[Any]) -> Any:
     if is_tensor_collection(items[0]):
         return torch.stack(items)
     return tree_map(lambda *leaves: torch.stack([torch.as_tensor(x) for x in leaves]), *items)
 
 
-def _from_items(items: list[Any], select: Select) -> Iterator[Rows]:
+def from_items(items: list[Any], select: Select) -> Iterator[Rows]:
     """A list may hold rows of many shapes: each stretch of like ones is a piece."""
 
     def layout(pair: tuple[Any, list[Field]]) -> list[tuple[Any, ...]]:
@@ -125,4 +128,4 @@ def _from_items(items: list[Any], select: Select) -> Iterator[Rows]:
             Field(column[0].key, torch.stack([field.values for field in column]))
             for column in zip(*selected, strict=True)
         ]
-        yield Rows(columns, 1, np.arange(len(alike)), lambda rows=list(alike): _stack(rows))  # type: ignore[misc]
+        yield Rows(columns, 1, np.arange(len(alike)), partial(stack, list(alike)))

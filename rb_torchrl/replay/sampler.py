@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from tensordict import NestedKey
 from torch import Tensor
-from torchrl.data import PrioritizedSampler, Storage
+from torchrl.data import ListStorage, PrioritizedSampler, Storage
 
-from rb_torchrl.replay import cosine, inputs, locks, saving
+from rb_torchrl.replay import inputs, locks, saving
 from rb_torchrl.replay.dense import DenseStore
 from rb_torchrl.replay.ledger import Ledger, Reading
 from rb_torchrl.replay.similarity import Grouping
@@ -36,6 +36,8 @@ class _Setting:
     def __get__(self, sampler: Any, owner: type | None = None) -> Any:
         if sampler is None:
             return self
+        if self.name == "tau" and sampler._ledger.auto:
+            return "auto"
         values = sampler._ledger.store.rule[self.name].tolist()
         return values[0] if len(set(values)) == 1 else values
 
@@ -43,6 +45,8 @@ class _Setting:
         with sampler._lock:
             store = sampler._ledger.store
             store.assign(self.name, inputs.setting(self.name, value, store.partitions))
+            if self.name == "tau":
+                sampler._ledger.set_auto(inputs.is_auto(value))
 
 
 def _no_storage() -> None:
@@ -76,6 +80,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
 
     alpha, beta, eps, tau, min_weight = (_Setting() for _ in range(5))
     _lock: Any
+    _rng: torch.Generator | None
 
     def __init__(
         self,
@@ -88,7 +93,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
         max_priority_within_buffer: bool = False,
         device: torch.device | str | None = None,
         *,
-        tau: PerRun | str = 1 / 32,
+        tau: PerRun | str = "auto",
         similarity: str | Callable[[Any], Any] = "auto",
         in_keys: Sequence[NestedKey] | None = None,
         min_weight: PerRun = 0.0,
@@ -112,7 +117,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
         rule = np.zeros(max(len(inputs.setting(*item)) for item in given.items()), RULE)
         for name, value in given.items():
             rule[name] = inputs.setting(name, value, len(rule))
-        rule["full_importance"] = importance == "full"
+        rule["full_importance"], rule["auto"] = importance == "full", inputs.is_auto(tau)
         self._start(rule)
 
     def _start(self, rule: np.ndarray) -> None:
@@ -191,6 +196,9 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
         if device.type != old.device.type or size > old.capacity * old.partitions:
             self._replace_store(size // old.partitions, device)
         self._storage = weakref.ref(storage)
+        for buffer in storage._attached_entities:  # set_sampler does not pass the generator on.
+            if self._rng is None and getattr(buffer, "_sampler", None) is self:
+                self._rng = getattr(buffer, "_rng", None)
 
     def _replace_store(self, capacity: int, device: torch.device) -> None:
         if self._shared:
@@ -235,7 +243,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
     def _record(self, storage: Storage, slots: np.ndarray, reading: Reading) -> None:
         """`mark_update`, for a writer that has had the rows read already."""
         self._follow(storage, slots)
-        self._ledger.record(slots, reading)
+        self._ledger.record(storage, slots, reading)
         self._ledger.review(storage)
 
     def add(self, index: Any) -> None:
@@ -258,8 +266,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
             uniforms = self._uniforms(batch_size, store.device)
             draw = store.draw
             if self._similarity == "cosine":
-                overlap = partial(cosine.overlap, storage, self._ledger.grouping.select)
-                draw = partial(draw, overlap=overlap)  # type: ignore[call-arg]
+                draw = partial(draw, overlap=self._ledger.overlap(storage))  # type: ignore[call-arg]
             index, weights = draw(active, uniforms, not self._frozen, self.dtype)
             info = {"priority_weight": weights}
             if self._stamps_batches:
@@ -305,6 +312,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
                 type(priority) is Tensor
                 and priority.dtype in FLOATS
                 and priority.shape == index.shape
+                and not priority.requires_grad
             ):
                 priority = inputs.priorities(priority, len(index))
             self._ledger.store.update(index, priority, write_stamp)
@@ -344,7 +352,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
         return self._by_slot(lambda own: self._ledger.store.column("count", own), partition)
 
     def stats(self, partition: int = 0) -> dict[str, float]:
-        """Numbers for any logger, in O(N). docs/interface.md says what each one means."""
+        """Numbers for any logger, in O(N). docs/method.md says what each one means."""
         with self._lock:
             return self._ledger.stats(partition)
 
@@ -389,6 +397,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
             if self._streams is not None:
                 raise RuntimeError("a partitioned sampler serves one process; share a plain one")
             if not self._shared:
+                _share_rows(self._storage())
                 self._ledger.share_memory_()
                 self._shared = True
                 locks.lock_for_processes(self)
@@ -404,8 +413,21 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._active = self._active.copy()  # Ray delivers arrays read-only.
         if not self._shared:
             locks.lock_for_threads(self)
+
+
+def _share_rows(storage: Storage | None) -> None:
+    """A shared sampler over private rows would describe rows that other processes lack."""
+    if storage is None:
+        return
+    if isinstance(storage, ListStorage) or storage._compilable:
+        raise RuntimeError(
+            f"processes cannot share this {type(storage).__name__}; use a LazyTensorStorage or a "
+            "LazyMemmapStorage with compilable=False, or a RayReplayBuffer"
+        )
+    storage._share_memory_()
 
 
 def _unravel(index: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rb_torchrl.replay import inputs
+from rb_torchrl.replay.auto import watch
 from rb_torchrl.replay.ledger import Ledger
 from rb_torchrl.replay.store import COLUMNS, Snapshot
 from rb_torchrl.replay.tree.store import layout_is_sound
@@ -37,7 +38,10 @@ def read_file(path: Path) -> dict[str, Any]:
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        raise ValueError(f"{path} is damaged or cut short, so nothing was loaded") from error
+        raise ValueError(
+            f"{path} is damaged, cut short, or holds objects that weights_only=True refuses, so "
+            "nothing was loaded"
+        ) from error
 
 
 def _build(ledger: Ledger) -> dict[str, Any]:
@@ -57,9 +61,10 @@ def state_of(ledger: Ledger, capacity: int, arrays: dict[str, np.ndarray]) -> di
     return {
         "format": FORMAT,
         "build": {"max_capacity": capacity} | _build(ledger),
-        "settings": {name: store.rule[name].tolist() for name in SETTINGS},
+        "settings": {name: store.rule[name].tolist() for name in SETTINGS}
+        | ({"tau": "auto"} if ledger.auto else {}),
         "arrays": {name: torch.tensor(array) for name, array in arrays.items()},
-        "partitions": [store.snapshot(partition) for partition in range(store.partitions)],
+        "partitions": [ledger.snapshot(partition) for partition in range(store.partitions)],
     }
 
 
@@ -71,6 +76,7 @@ def check(state: Any, ledger: Ledger, capacity: int, arrays: dict[str, np.ndarra
             f"this is not a RecencyPrioritizedSampler's state in format {FORMAT}: its format is "
             f"{found!r}. A higher number needs a newer rb_torchrl"
         )
+    runs = ledger.store.partitions
     try:
         for name, own in ({"max_capacity": capacity} | _build(ledger)).items():
             if state["build"][name] != own:
@@ -79,10 +85,12 @@ def check(state: Any, ledger: Ledger, capacity: int, arrays: dict[str, np.ndarra
                     f"has {own}; build it with the saved value"
                 )
         for name in SETTINGS:
-            inputs.setting(name, state["settings"][name], ledger.store.partitions)
+            inputs.setting(name, state["settings"][name], runs)
         sound = (
             all(state["arrays"][name].shape == array.shape for name, array in arrays.items())
-            and len(state["partitions"]) == ledger.store.partitions
+            and len(state["partitions"]) == runs
+            and 0 < len(set(state["active"]) & set(range(runs))) == len(state["active"])
+            and capacity <= state["slots"] * runs <= inputs.LARGEST_CAPACITY
             and all(_is_sound(part, state["slots"]) for part in state["partitions"])
         )
     except (KeyError, TypeError, AttributeError, IndexError) as error:
@@ -101,4 +109,5 @@ def _is_sound(snapshot: Snapshot, capacity: int) -> bool:
         and all(value.isfinite().all() for value in floats)
         and bool((snapshot["priority"] >= 0).all() and snapshot["max_priority"] >= 0)
         and layout_is_sound(snapshot, capacity)
+        and watch.is_sound(snapshot)
     )

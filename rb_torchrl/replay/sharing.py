@@ -51,6 +51,10 @@ class Shareable:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        for name, value in state.items():
+            if isinstance(value, np.ndarray) and not value.flags.writeable:  # As Ray delivers them.
+                vars(self)[name] = zeros(value.shape, value.dtype)
+                vars(self)[name][...] = value
         for name in state.get("_blocks", ()):
             self._view(name)
         self._bind()

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from rb_torchrl.replay.sharing import Shareable
 
-# One record for each partition. `pace` is the decay that tau="auto" adds with each draw.
+# One record for each partition. With tau="auto", `tau` is 0 and writes bring all the decay.
 RULE = np.dtype(
-    [(name, "f8") for name in ("alpha", "beta", "eps", "tau", "pace", "min_weight")]
-    + [("full_importance", "i8")]
+    [(name, "f8") for name in ("alpha", "beta", "eps", "tau", "min_weight")]
+    + [("full_importance", "i8"), ("auto", "i8")]
 )
 # exp(-LARGEST_TAU) is 0 beside any ratio of priorities, so a larger tau draws the same rows.
 LARGEST_TAU = 2.0**20

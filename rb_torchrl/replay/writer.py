@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import is_tensor_collection, is_tensorclass
+from tensordict import LazyStackedTensorDict, is_tensor_collection, is_tensorclass
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
-from torchrl.data import RoundRobinWriter, Storage
+from torchrl.data import RoundRobinWriter, Storage, TensorStorage
 
-from rb_torchrl.replay import columns, inputs, rows, saving
+from rb_torchrl.replay import admission, columns, inputs, rows, saving
+from rb_torchrl.replay.ledger import Reading
 from rb_torchrl.replay.sampler import RecencyPrioritizedSampler
-
-# Keys that buffers add to a batch, which a row that is written back may or may not have.
-BOOKKEEPING = ("index", "priority_weight", "write_stamp", "index_generation")
 
 
 class RecencyWriter(RoundRobinWriter):
@@ -64,8 +62,7 @@ class RecencyWriter(RoundRobinWriter):
 
     def add(self, data: Any) -> int | Tensor:
         if self._storage.ndim > 1:
-            self._check(data, self._buffer(), single=True)
-            return super().add(data)
+            return super().add(self._admit_grid(data, single=True))
         return int(self._write(data, 1, single=True)[0])
 
     def extend(self, data: Any) -> Tensor:
@@ -74,35 +71,26 @@ class RecencyWriter(RoundRobinWriter):
         if not count:
             raise RuntimeError("Expected at least one element in extend.")
         if self._storage.ndim > 1:
-            self._check(data, self._buffer(), single=False)
-            return super().extend(data)
+            return super().extend(self._admit_grid(data, single=False))
         return torch.from_numpy(self._write(data, count, single=False))
 
-    def _check(self, data: Any, buffer: Any, single: bool) -> columns.Pairs | None:
-        """Raise if the rows cannot be stored. Returns the copies that store them, if any do."""
-        storage = self._storage
-        table, lead = getattr(storage, "_storage", None), (storage.ndim, storage.ndim - single)
-        if not is_tensor_collection(data):
-            if isinstance(table, Tensor) and isinstance(data, Tensor):
-                columns.match({"data": table}, {"data": data}, lead, (), [])
-            return None
-        priority_key = getattr(buffer, "priority_key", None)
-        if priority_key is not None and not is_tensorclass(data):
-            _check_priority(priority_key, data.get(priority_key, None))
-        pairs: columns.Pairs = []
-        if is_tensor_collection(table):
-            whole = columns.match(table, data, lead, (*BOOKKEEPING, priority_key), pairs)
-            if whole and columns.table_of(storage) is not None:
-                return pairs
-        return None
+    def _admit_grid(self, data: Any, single: bool) -> Any:
+        """Check rows for a storage of several dimensions, which TorchRL's writer then fills."""
+        storage, buffer = self._storage, self._buffer()
+        data, _ = admission.admit(storage, data, single, getattr(buffer, "priority_key", None))
+        sampler = getattr(buffer, "_sampler", None)
+        # Later rows have the layout of the first, so they can be grouped if that one can.
+        if isinstance(sampler, RecencyPrioritizedSampler) and not len(storage):
+            with sampler._lock:
+                first = _take(data, (0,) * (storage.ndim - single))
+                _read(sampler, first, np.zeros(1, np.int64), single=True)
+        return data
 
     def _write(self, data: Any, count: int, single: bool) -> np.ndarray:
         storage, buffer = self._storage, self._buffer()
         sampler = getattr(buffer, "_sampler", None)
-        if isinstance(data, list) and not single and is_tensor_collection(data[0]):
-            data = data if isinstance(storage._storage, list) else torch.stack(data)
         indexed = getattr(buffer, "_is_tensordict", False) and not is_tensorclass(data)
-        pairs = self._check(data, buffer, single)
+        data, pairs = admission.admit(storage, data, single, getattr(buffer, "priority_key", None))
         if not isinstance(sampler, RecencyPrioritizedSampler):
             slots = self._slots(sampler, np.zeros(count, np.int64))
             self._store(data, pairs, slots, single, indexed)
@@ -111,32 +99,17 @@ class RecencyWriter(RoundRobinWriter):
         with sampler._lock:
             sampler._check_size(storage)
             partitions = _deal(sampler._active, count)
-            readings = self._read(sampler, data, pairs, partitions, single)
+            reading = _read(sampler, data, partitions, single)
             slots = self._slots(sampler, partitions)
             self._store(data, pairs, slots, single, indexed)
-            sampler._record(storage, slots, readings)
+            if reading is None:
+                sampler.mark_update(slots, storage=storage)
+            else:
+                sampler._record(storage, slots, reading)
         for other in storage._attached_entities:
             if other is not buffer:
                 other.mark_update(torch.from_numpy(slots))
         return slots
-
-    def _read(
-        self,
-        sampler: RecencyPrioritizedSampler,
-        data: Any,
-        pairs: columns.Pairs | None,
-        partitions: np.ndarray,
-        single: bool,
-    ) -> Any:
-        """Have the rows grouped as they will be stored, which may raise."""
-        table = getattr(self._storage, "_storage", None)
-        if pairs is None or any(column.dtype is not value.dtype for column, value in pairs):
-            if is_tensor_collection(table) and is_tensor_collection(data):
-                data = columns.cast(table, data)
-            elif isinstance(table, Tensor) and isinstance(data, Tensor):
-                data = data.to(table.dtype)
-        ledger = sampler._ledger
-        return ledger.read(rows.given(data, single, len(partitions), ledger.select), partitions)
 
     def _slots(self, sampler: Any, partitions: np.ndarray) -> np.ndarray:
         """Where rows go: into empty slots while there are any, then by the eviction rule."""
@@ -186,20 +159,18 @@ class RecencyWriter(RoundRobinWriter):
                 columns.put(data, "index", index.clone())
         if pairs is not None:
             columns.scatter(storage, pairs, slots, single)
-        elif single:
-            storage.set(int(slots[0]), data)
         else:
-            # Of repeated slots the last wins, which a parallel write would leave to chance.
-            kept = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
-            storage.set(torch.from_numpy(slots[kept]), _take(data, kept))
-            if hasattr(storage, "_len"):
-                storage._len = max(storage._len, int(slots.max()) + 1)
+            _set(storage, data, slots, single)
         if self._track_generations or self._generation is not None:
             self._bump_generation(int(slots[0]) if single else torch.from_numpy(slots), data)
 
     def _empty(self, empty_write_count: bool = True) -> None:
         super()._empty(empty_write_count)
         self._run_writes[:] = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._run_writes = self._run_writes.copy()  # Ray delivers arrays read-only.
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"_run_writes": self._run_writes.tolist()}
@@ -223,19 +194,35 @@ def _deal(active: np.ndarray, count: int) -> np.ndarray:
     return active if count == len(active) else np.tile(active, count // len(active))
 
 
-def _take(data: Any, kept: np.ndarray) -> Any:
+def _read(
+    sampler: RecencyPrioritizedSampler, data: Any, partitions: np.ndarray, single: bool
+) -> Reading | None:
+    """Have the rows grouped, which may raise. None if they are of several layouts."""
+    ledger = sampler._ledger
+    if single or not isinstance(data, list | LazyStackedTensorDict):
+        return ledger.read(rows.given(data, single, len(partitions), ledger.select), partitions)
+    readings, start = [], 0
+    for piece in rows.from_items(list(data), ledger.select):
+        readings.append(ledger.read(piece, partitions[start : start + len(piece.index)]))
+        start += len(piece.index)
+    return readings[0] if len(readings) == 1 else None
+
+
+def _set(storage: Storage, data: Any, slots: np.ndarray, single: bool) -> None:
+    """Write through the storage's own `set`, which takes every write for an append."""
+    length = len(storage)
+    if single:
+        storage.set(int(slots[0]), data)
+    else:
+        # Of repeated slots the last wins, which a parallel write would leave to chance.
+        kept = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
+        storage.set(torch.from_numpy(slots[kept]), _take(data, torch.from_numpy(kept)))
+    if isinstance(storage, TensorStorage):
+        storage._len = max(length, int(slots.max()) + 1)
+        storage._set_last_cursor(int(slots[0]) if single else torch.from_numpy(slots))
+
+
+def _take(data: Any, index: Any) -> Any:
     if isinstance(data, list):
-        return [data[row] for row in kept]
-    index = torch.from_numpy(kept)
+        return [data[row] for row in index.tolist()]
     return data[index] if is_tensor_collection(data) else tree_map(lambda x: x[index], data)
-
-
-def _check_priority(key: Any, priority: Tensor | None) -> None:
-    # On a GPU this would wait for the device; the sampler refuses the priority there.
-    if priority is not None and priority.is_cpu:
-        bad = priority[~((priority >= 0) & (priority < torch.inf))]
-        if len(bad):
-            raise ValueError(
-                f"{key!r} is {bad[0].item()} in the new rows, but priorities must be finite and "
-                "not negative; nothing was written"
-            )

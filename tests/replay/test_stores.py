@@ -74,10 +74,10 @@ class Machine(RuleBasedStateMachine):
     )
     def build(self, capacity, groups, tau, alpha, min_weight, full, within):
         self.rule = {"tau": tau, "alpha": alpha, "min_weight": min_weight, "full_importance": full}
-        self.store = self.make_store(capacity, within, pace=0.0, **self.rule)
+        self.store = self.make_store(capacity, within, **self.rule)
         self.capacity, self.groups, self.within = capacity, groups, within
         self.key, self.priority, self.count, self.decay = np.zeros((4, capacity))
-        self.filled, self.largest, self.pace = 0, 1.0, 0.0
+        self.filled, self.largest = 0, 1.0
 
     def log_weights(self, faded=True):
         logs = self.rule["alpha"] * np.log(self.priority + 1e-8) - faded * self.decay
@@ -113,7 +113,7 @@ class Machine(RuleBasedStateMachine):
         assert (weights > 0).all()
         similar = (self.key[:, None] == self.key[slots]).sum(1)
         self.count += similar
-        self.decay += (self.rule["tau"] + self.pace) * similar
+        self.decay += self.rule["tau"] * similar
 
     @precondition(lambda self: self.filled)
     @rule(entries=st.lists(st.tuples(st.integers(0, 99), PRIORITIES), min_size=1, max_size=20))
@@ -124,11 +124,10 @@ class Machine(RuleBasedStateMachine):
                 self.priority[slot], self.largest = priority, max(self.largest, priority)
         update(self.store, slots, [priority for _, priority in entries])
 
-    @rule(tau=TAUS, alpha=ALPHAS, pace=st.sampled_from([0.0, 0.2]))
-    def assign(self, tau, alpha, pace):
+    @rule(tau=TAUS, alpha=ALPHAS)
+    def assign(self, tau, alpha):
         self.rule |= {"tau": tau, "alpha": alpha}
-        self.pace = pace
-        for name, value in (("tau", tau), ("alpha", alpha), ("pace", pace)):
+        for name, value in (("tau", tau), ("alpha", alpha)):
             self.store.assign(name, np.array([value]))
 
     @rule(through=st.sampled_from(["itself", "pickle", "tree", "dense"]))

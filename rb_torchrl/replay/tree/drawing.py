@@ -164,9 +164,9 @@ def draw(
 
 
 @routine
-def fade(tree: Tree, rows: np.ndarray, pace: float) -> None:
+def fade(tree: Tree, rows: np.ndarray) -> None:
     """Count each draw against its group."""
-    moves = pace or tree.head[0].tau
+    moves = tree.head[0].tau > 0
     for i in range(len(rows)):
         if i + 16 < len(rows):
             prefetch(tree.rows, rows[i + 16])
@@ -176,5 +176,4 @@ def fade(tree: Tree, rows: np.ndarray, pace: float) -> None:
         group = tree.rows[rows[i]].group
         tree.groups[group].count += 1
         if moves:
-            tree.groups[group].offset += pace
             refresh_group(tree, group)

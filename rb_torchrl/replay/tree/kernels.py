@@ -75,7 +75,7 @@ def draw(
             tree, rule[p], filled[p], uniforms[start : start + share], rows, logs, floats, ints
         )
         if fade:
-            drawing.fade(tree, rows, rule[p].pace)
+            drawing.fade(tree, rows)
         lowest = np.inf
         for value in logs:
             lowest = min(lowest, value)

@@ -1,0 +1,5 @@
+"""`tau="auto"`: fade a group's old rows when its new ones lead somewhere else."""
+
+from rb_torchrl.replay.auto.watch import Watch
+
+__all__ = ["Watch"]
