@@ -2,15 +2,17 @@
 
     python -m benchmarks.fit_speed [--task random_walk] [--runs 64] [--repeats 3]
 
-Ours are whole fits of the task's config, from the first episode to the last run's last. The
-cases take turns, so that a busy machine slows them alike.
+Ours are whole fits of the task's config, from the first episode to the last run's last. Each is
+compared with the stock agent just before and after it, so that a busy machine slows both alike.
 """
 
 import argparse
+import math
 import time
-from statistics import median
+from collections import defaultdict
+from statistics import mean, median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 
@@ -31,15 +33,31 @@ def seconds_to_fit(module: LightningModule, **options: Any) -> float:
         return time.process_time() - start
 
 
-def stock_rate(task: str, steps: int) -> float:
+class Timing(NamedTuple):
+    rate: float
+    outside: float = math.nan  #: the share of the time that was not spent stepping and learning
+
+
+def time_stock(task: str, steps: int) -> Timing:
     model = load_config(task)["model"]
     seed_everything(0, verbose=False)
     agent = StockAgent(TASKS[task](), steps, model["capacity"], model["lr"], model["gamma"])
-    return steps / seconds_to_fit(agent, max_epochs=1, logger=False, enable_checkpointing=False)
+    seconds = seconds_to_fit(agent, max_epochs=1, logger=False, enable_checkpointing=False)
+    return Timing(steps / seconds)
 
 
-def our_rate(task: str, runs: int, episodes: int, logged: bool = False) -> float:
+def time_ours(task: str, runs: int, episodes: int, logged: bool = False) -> Timing:
     module = build_module(load_config(task, overrides={"model.runs": runs}))
+    step, stepping = module._step, 0.0
+
+    def timed_step(cohort: Any) -> Any:
+        nonlocal stepping
+        start = time.thread_time()
+        ended = step(cohort)
+        stepping += time.thread_time() - start
+        return ended
+
+    module._step = timed_step
     with TemporaryDirectory() as folder:
         seconds = seconds_to_fit(
             module,
@@ -49,7 +67,8 @@ def our_rate(task: str, runs: int, episodes: int, logged: bool = False) -> float
             enable_checkpointing=logged,
             callbacks=[TimedCheckpoint()] if logged else [],
         )
-    return sum(episode.steps for episode in module.episodes) / seconds
+    steps = sum(episode.steps for episode in module.episodes)
+    return Timing(steps / seconds, 1 - stepping / seconds)
 
 
 def main() -> None:
@@ -57,29 +76,32 @@ def main() -> None:
     parser.add_argument("--task", choices=TASKS, default="blocking_maze")
     parser.add_argument("--runs", type=int, default=64)
     parser.add_argument("--episodes", type=int, default=300)
-    parser.add_argument("--stock-steps", type=int, default=3000)
+    parser.add_argument("--stock-steps", type=int, default=1500)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
 
     # Compilation and lazy imports are paid once per installation or process.
-    stock_rate(args.task, 20)
-    our_rate(args.task, 1, 2, logged=True)
-    our_rate(args.task, 2, 2)
+    time_stock(args.task, 20)
+    time_ours(args.task, 1, 2, logged=True)
+    time_ours(args.task, 2, 2)
     cases = {
-        "stock parts": lambda: stock_rate(args.task, args.stock_steps),
-        "1 run": lambda: our_rate(args.task, 1, args.episodes),
-        "1 run, logged and saved": lambda: our_rate(args.task, 1, args.episodes, logged=True),
-        f"{args.runs} runs": lambda: our_rate(args.task, args.runs, args.episodes),
+        "1 run": (1, False),
+        "1 run, logged": (1, True),
+        f"{args.runs} runs": (args.runs, False),
     }
-    rounds = [[case() for case in cases.values()] for _ in range(args.repeats)]
-    print(f"| {args.task} | steps a second | times stock | range |\n|---|---|---|---|")
-    for column, name in enumerate(cases):
-        ratios = [rates[column] / rates[0] for rates in rounds]
-        rate = median(rates[column] for rates in rounds)
-        print(
-            f"| {name} | {rate:,.0f} | {median(ratios):.2f} "
-            f"| {min(ratios):.2f} to {max(ratios):.2f} |"
-        )
+    stock, ours = [time_stock(args.task, args.stock_steps).rate], defaultdict(list)
+    for _ in range(args.repeats):
+        for name, (runs, logged) in cases.items():
+            timing = time_ours(args.task, runs, args.episodes, logged)
+            stock.append(time_stock(args.task, args.stock_steps).rate)
+            ours[name].append((*timing, timing.rate / mean(stock[-2:])))
+
+    print(f"| {args.task} | steps a second | times stock (range) | time outside the steps |")
+    print(f"|---|---|---|---|\n| stock parts | {median(stock):,.0f} | 1 | |")
+    for name, timings in ours.items():
+        rates, outside, ratios = zip(*timings, strict=True)
+        ratio = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {name} | {median(rates):,.0f} | {ratio} | {median(outside):.1%} |")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 BETA1, BETA2 = 0.9, 0.999
 # As float32, or the compiled loop would compute in float64 at half the speed.
-MEAN_RATE, SQUARE_RATE, EPS, HALF = np.float32([1 - BETA1, 1 - BETA2, 1e-8, 0.5])
+MEAN_RATE, SQUARE_RATE, EPS, HALF = map(np.float32, (1 - BETA1, 1 - BETA2, 1e-8, 0.5))
 
 
 def _adam(weight: Any, mean: Any, square: Any, grad: Any, size: Any, unbias: Any) -> Any:

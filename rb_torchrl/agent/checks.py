@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 
 if TYPE_CHECKING:
     from rb_torchrl.agent.module import SarsaModule
@@ -47,7 +46,12 @@ def step_sizes(lr: float | Sequence[float], runs: int) -> np.ndarray:
     return np.full(runs, sizes)
 
 
-def check_trainer(trainer: Trainer) -> None:
+def budget(max_epochs: int | None) -> float:
+    """Each run's number of episodes. Lightning spells "no limit" as None or -1."""
+    return np.inf if max_epochs is None or max_epochs < 0 else max_epochs
+
+
+def check_trainer(trainer: Any) -> None:
     """Lightning would accept these and then ignore them, or train something else."""
     one_batch = "an epoch is one episode of every run; set max_epochs or max_time"
     own_updates = "the module makes its own float32 updates"
@@ -82,8 +86,10 @@ def structure(module: "SarsaModule") -> dict[str, Any]:
     }
 
 
-def check_checkpoint(checkpoint: Mapping[str, Any], module: "SarsaModule") -> None:
-    """Refuse a checkpoint whose state does not fit `module`."""
+def check_checkpoint(
+    checkpoint: Mapping[str, Any], module: "SarsaModule", episodes: int | None
+) -> None:
+    """Refuse a checkpoint that does not fit `module`, or is past `episodes` already."""
     found = checkpoint.get("rb_torchrl", {}).get("format")
     if found != CHECKPOINT_FORMAT:
         raise ValueError(
@@ -96,3 +102,6 @@ def check_checkpoint(checkpoint: Mapping[str, Any], module: "SarsaModule") -> No
                 f"{name} cannot change on resuming: the checkpoint has {saved}, got {value}. "
                 "Resume with the config.yaml of that fit"
             )
+    most = int(checkpoint["rb_torchrl"]["tally"]["ended"].max())
+    enough = f"at least {most}, the most episodes that a run of the checkpoint has ended"
+    require(most <= budget(episodes), "trainer.max_epochs", episodes, enough)

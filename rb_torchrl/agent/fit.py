@@ -1,5 +1,7 @@
 """`rb-torchrl fit`: LightningCLI, with configs by name and this agent's callbacks."""
 
+import signal
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from rb_torchrl.agent.checks import check_checkpoint, check_trainer
 from rb_torchrl.agent.config import add_fit_options, find_config, quiet_lightning, value_errors
@@ -63,10 +65,13 @@ def fit(argv: list[str]) -> None:
             )
             check_trainer(cli.trainer)
             if cli.config.ckpt_path is not None:
-                check_checkpoint(_read_checkpoint(Path(cli.config.ckpt_path)), cli.model)
+                checkpoint = _read_checkpoint(Path(cli.config.ckpt_path))
+                check_checkpoint(checkpoint, cli.model, cli.trainer.max_epochs)
             cli.trainer.fit(cli.model, ckpt_path=cli.config.ckpt_path, weights_only=True)
         except MisconfigurationException as error:
             raise ValueError(str(error)) from error
+        except SIGTERMException:  # whose exit status would be 0
+            sys.exit(128 + signal.SIGTERM)
     _summarise(cli.model, log_folder(cli.trainer))
 
 

@@ -72,7 +72,7 @@ class Memory:
 
     def select(self, runs: np.ndarray) -> None:
         """Write to and draw from `runs` from now on."""
-        self.sampler.active = runs
+        self.sampler.active = runs.tolist()
         self._shape = torch.Size([len(runs)])
         self._ones = torch.ones(len(runs), device=self.device)
 

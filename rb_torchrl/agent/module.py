@@ -1,6 +1,5 @@
 """Sarsa with recency-weighted replay, for a population of independent runs."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -158,24 +157,25 @@ class SarsaModule(LightningModule):
 
     def training_step(self, *_: Any) -> None:
         """Step until the slowest run ends this epoch's episode. The others go on meanwhile."""
+        epoch, budget = self.current_epoch + 1, checks.budget(self.trainer.max_epochs)
         with fast_arithmetic():
-            while behind := set(self.tally.short_of(self.current_epoch + 1).tolist()):
-                runs = self.tally.short_of(self._budget)
+            while len(self.tally.short_of(epoch)):
+                runs = self.tally.short_of(budget)
                 # Resumed runs can differ in their steps since an update. The last catch up alone.
                 phases = self.tally.steps[runs] % self.replay_period
                 in_phase = phases == phases.min()
                 self.memory.select(runs[in_phase])
                 with self.learner.cohort(runs[in_phase]) as cohort:
-                    self._advance(cohort, behind, once=not in_phase.all())
+                    self._advance(cohort, epoch, budget, once=not in_phase.all())
         # With no torch optimiser `global_step` would stay 0, and ModelCheckpoint never save.
-        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+        loop = self.trainer.fit_loop.epoch_loop
+        loop.manual_optimization.optim_step_progress.increment_completed()
         if len(self.diverged) == self.runs:
             self.trainer.should_stop = True
 
-    def _advance(self, cohort: Cohort, behind: set[int], once: bool) -> None:
-        """Step until no run is `behind` the epoch, or one has to leave the cohort."""
-        epoch, budget, stopped = self.current_epoch + 1, self._budget, len(self.diverged)
-        last = False
+    def _advance(self, cohort: Cohort, epoch: int, budget: float, once: bool) -> None:
+        """Step until no run is behind `epoch`, or one has to leave the cohort."""
+        behind, stopped, last = set(self.tally.short_of(epoch).tolist()), len(self.diverged), False
         while behind and not last:
             ended = self._step(cohort)
             last = once or len(self.diverged) > stopped
@@ -185,11 +185,6 @@ class SarsaModule(LightningModule):
                     behind.discard(episode.run)
                 if self.monitor:
                     self.monitor.after_episode(self, cohort, episode)
-
-    @property
-    def _budget(self) -> float:
-        episodes = self.trainer.max_epochs
-        return math.inf if episodes is None or episodes < 0 else episodes
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
         """Action values [runs, rows, actions] of [runs, rows, ...] observations, as stored."""
@@ -220,14 +215,12 @@ class SarsaModule(LightningModule):
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checks.check_checkpoint(checkpoint, self)
+        checks.check_checkpoint(
+            checkpoint, self, self._trainer.max_epochs if self._trainer else None
+        )
         state = checkpoint["rb_torchrl"]
         self.memory.open(self.device)
         for name in ("memory", "task", "tally"):
             getattr(self, name).load_state_dict(state[name])
         self.actions[:] = state["actions"].cpu().numpy()
         self.streams.state[:] = state["streams"].cpu().numpy()
-        if self._trainer is not None:
-            most = int(self.tally.ended.max())
-            enough = f"at least {most}, the most episodes that a run of the checkpoint has ended"
-            require(most <= self._budget, "trainer.max_epochs", self._budget, enough)

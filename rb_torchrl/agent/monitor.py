@@ -36,7 +36,7 @@ class Monitor(Callback):
     `after_episode` when a run ends one, which may be epochs before the slowest does.
     """
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Any, module: Any) -> None:
         module.monitor = self
         self._loggers, self._period = trainer.loggers, trainer.log_every_n_steps
         self._boards = [
@@ -159,6 +159,7 @@ def _pictures(module: Any, cohort: Cohort, episode: int) -> dict[str, Image]:
     values = cohort.network([weight[:1] for weight in cohort.weights], states)[0].numpy(force=True)
     images = {"grid/greedy_policy": pictures.greedy_policy(grid, env.moves, values, episode)}
     if memory.draws:
-        mass = np.bincount(*memory.replay_mass(run=0), minlength=grid.size)
+        cells, probabilities = memory.replay_mass(run=0)
+        mass = np.bincount(cells, probabilities, grid.size)
         images["grid/replay_mass"] = pictures.replay_mass(grid, mass, episode)
     return images

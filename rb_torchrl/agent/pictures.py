@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 WIDTH = 400
 CAPTION_HEIGHT = 38
-LINE_COLUMNS = 20  # a task that is one long row is wrapped like text
+LINE_COLUMNS = 10  # a task that is one long row is wrapped like text
 SHADES = 64
 # Palette indices after the shades.
 PAPER, INK, WALL, GOAL = range(SHADES, SHADES + 4)

@@ -17,6 +17,7 @@ from rb_torchrl.envs import BlockingMaze, GridWorld
 SHORT_MAZE = partial(BlockingMaze, changes=[2], slip=0.2, max_steps=12)
 ROOM = partial(GridWorld, maps=[["S.#", "..G"]], slip=0.2, max_steps=9)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])]
 
 
 def sampler(alpha=0.5, beta=0.5, tau=0.1, **options):
@@ -161,11 +162,15 @@ def test_a_diverged_run_is_stopped_and_harms_no_other(fit, assert_same_run):
     assert_same_run(module, 1, fit(small(seeds=[7]), 6), 0)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ["vectors", "categories", "pixels"])
-def test_learns_any_torchrl_task(fit, kind):
-    env = partial(Cue, kind=kind)
-    module = fit(small(env=env, seeds=[0, 1], hidden=[32], lr=0.003, epsilon_decay=0.9), 60)
-    assert np.mean([e.return_ for e in module.episodes if e.episode > 40]) > 0.9
+def test_learns_any_torchrl_task(fit, kind, device):
+    module = small(env=partial(Cue, kind=kind), seeds=[0, 1], hidden=[32], epsilon_decay=1.0)
+    fit(module, 100, accelerator=device)
+    values = module(torch.stack([module.task.env.cues] * 2))
+    torch.testing.assert_close(values, torch.eye(2).expand(2, 2, 2), atol=0.1, rtol=0)
+    assert module.memory.buffer.storage[:]["action"].device.type == device
+    assert module.memory.sampler.device.type == device
 
 
 @pytest.mark.parametrize("agent", ["online", "uniform", "cer", "per", "recency"])
@@ -222,9 +227,7 @@ def test_bad_arguments_are_named(name, options):
     "options",
     [{}, {"replay_period": 3, "target_period": 2}, {"batch_size": 1, "include_newest": True}],
 )
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])]
-)
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_checkpoint_continues_as_an_unbroken_fit(fit, assert_same_run, tmp_path, options, device):
     make = partial(small, seeds=[0, 1, 2], **options)
     fit = partial(fit, accelerator=device)
@@ -234,16 +237,3 @@ def test_a_checkpoint_continues_as_an_unbroken_fit(fit, assert_same_run, tmp_pat
         assert resumed.tally.by_run[run] == unbroken.tally.by_run[run]
         if device == "cpu":  # CUDA adds up gradients in no fixed order
             assert_same_run(resumed, run, unbroken, run)
-
-
-@pytest.mark.cuda
-@needs_gpu
-@pytest.mark.parametrize("kind", ["vectors", "categories", "pixels"])
-def test_learns_on_a_gpu_with_replay_kept_there(fit, kind):
-    module = small(
-        env=partial(Cue, kind=kind), seeds=[0, 1], hidden=[32], lr=0.003, epsilon_decay=0.9
-    )
-    fit(module, 60, accelerator="gpu")
-    assert np.mean([e.return_ for e in module.episodes if e.episode > 40]) > 0.9
-    assert module.memory.buffer.storage[:]["action"].is_cuda
-    assert module.memory.sampler.device.type == "cuda"
