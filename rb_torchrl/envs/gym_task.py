@@ -1,0 +1,131 @@
+"""Any Gymnasium task with discrete actions, as a batch of independent copies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.envs import GymWrapper
+
+from rb_torchrl.envs.base import ConfigurableEnv
+from rb_torchrl.envs.copies import Copies
+from rb_torchrl.envs.extras import gym, make
+from rb_torchrl.streams import Streams
+
+Wrap = Callable[[gym.Env], gym.Env]
+
+
+class GymTask(ConfigurableEnv):
+    """Copies of a Gymnasium task behind one `GymWrapper`.
+
+    Vector, image and Discrete observations stay as they are. Others are flattened to a vector.
+
+    Args:
+        batch_size: The number of copies.
+        id: The task's id. `module:id` first imports the module that registers it.
+        max_steps: The step at which an episode is truncated. By default, the task's own limit.
+        options: Further arguments of `gymnasium.make`.
+        wrappers: Gymnasium wrappers for each copy, the innermost first.
+    """
+
+    batch_locked = True
+
+    def __init__(
+        self,
+        batch_size: int = 1,
+        id: str = "CartPole-v1",
+        max_steps: int | None = None,
+        options: dict[str, Any] | None = None,
+        wrappers: list[Wrap] | None = None,
+    ) -> None:
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        if max_steps is not None and max_steps < 1:
+            raise ValueError(f"max_steps must be at least 1, got {max_steps}")
+        super().__init__(batch_size=torch.Size([batch_size]))
+        self.copies = Copies(
+            [
+                _prepare(make(id, max_steps, options or {}), wrappers or [])
+                for _ in range(batch_size)
+            ]
+        )
+        self.wrapper = GymWrapper(self.copies, categorical_action_encoding=True)
+        for name in ("observation_spec", "action_spec", "reward_spec", "full_done_spec"):
+            setattr(self, name, getattr(self.wrapper, name).clone())
+        self._set_seed(None)
+
+    def seed_copies(self, seeds: Sequence[int]) -> None:
+        """Give each copy a random stream of its own."""
+        if len(seeds) != self.copies.num_envs:
+            raise ValueError(f"seeds must have {self.copies.num_envs} entries, got {len(seeds)}")
+        self.copies.streams = Streams(seeds, "gymnasium")
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, ...]:
+        """As in `EnvBase`, without the general key handling that costs more than the step."""
+        if self.device is not None:
+            return super().step_and_maybe_reset(tensordict)
+        outcome = self._step(tensordict)
+        tensordict.pop("_step", None)
+        tensordict.set("next", outcome)
+        following = self._restart(outcome.get("done").numpy().nonzero()[0])
+        return tensordict, following.set("action", tensordict.get("action"))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return self.copies.save()
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.copies.restore(state)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.copies.close()
+        super().close(raise_if_closed=raise_if_closed)
+
+    def _set_seed(self, seed: int | None) -> None:
+        seed = int(torch.randint(2**62, ())) if seed is None else seed
+        self.seed_copies(np.random.SeedSequence(seed).generate_state(self.copies.num_envs).tolist())
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self.copies.selected = self._selected(tensordict, "_step")
+        outcome = self.wrapper._step(tensordict)
+        for flag in ("done", "terminated", "truncated"):
+            outcome._set_str(flag, outcome.get(flag).view(-1, 1), validated=True, inplace=False)
+        return outcome.to(self.device) if self.device else outcome
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
+        return self._restart(self._selected(tensordict, "_reset")).to(self.device)
+
+    def _selected(self, tensordict: TensorDictBase | None, key: str) -> np.ndarray:
+        mask = None if tensordict is None else tensordict.get(key, None)
+        if mask is None:
+            return np.arange(self.copies.num_envs)
+        return mask.numpy(force=True).reshape(-1).nonzero()[0]
+
+    def _restart(self, copies: np.ndarray) -> TensorDict:
+        # `GymWrapper` resets all copies or none.
+        self.copies.selected = copies
+        observations = self.copies.reset()[0] if len(copies) else self.copies.observations()
+        flags = map(torch.from_numpy, np.zeros((3, len(observations), 1), np.bool_))
+        ongoing = dict(zip(("done", "terminated", "truncated"), flags, strict=True))
+        ongoing["observation"] = torch.from_numpy(observations)
+        return TensorDict._new_unsafe(ongoing, self.batch_size)
+
+
+def _prepare(env: gym.Env, wrappers: Sequence[Wrap]) -> gym.Env:
+    name = env.spec.id if env.spec else env
+    for wrap in wrappers:
+        env = wrap(env)
+    if not isinstance(env.action_space, gym.spaces.Discrete):
+        raise ValueError(
+            f"id must name a task with Discrete actions, got {name!r} with {env.action_space}; "
+            "add gymnasium.wrappers.DiscretizeAction to wrappers, or use the sampler in an agent "
+            "for continuous actions"
+        )
+    if isinstance(env.observation_space, gym.spaces.Box | gym.spaces.Discrete):
+        return env
+    if not env.observation_space.is_np_flattenable:
+        raise ValueError(
+            f"id must name a task whose observations have a fixed size, got {name!r} with "
+            f"{env.observation_space}; add a wrapper that makes them a Box"
+        )
+    return gym.wrappers.FlattenObservation(env)
