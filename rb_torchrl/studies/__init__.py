@@ -1,0 +1,1 @@
+"""Sweeps, statistics, tables and figures. All learning happens in `rb_torchrl.agent`."""

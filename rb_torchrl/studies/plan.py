@@ -1,0 +1,138 @@
+"""From trials to runs, and from runs to the populations that train them."""
+
+import copy
+import hashlib
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from rb_torchrl.agent.config import load_config
+from rb_torchrl.studies.sweep_file import Trial
+
+SAMPLER_SETTINGS = ("alpha", "beta", "tau", "min_weight")
+# The settings in which the runs of one population can differ, by each name that a config allows.
+PER_RUN = {"model.lr": "lr"} | {
+    f"model.sampler.{infix}{name}": name
+    for name in SAMPLER_SETTINGS
+    for infix in ("", "init_args.")
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """`shared` is its resolved config as JSON, less the settings in `own`."""
+
+    trial: Trial
+    seed: int
+    shared: str
+    own: dict[str, float]
+    episodes: int
+
+    @property
+    def key(self) -> str:
+        """Equal for two runs only if they must give the same result."""
+        identity = json.dumps(
+            [self.shared, self.own, self.seed, self.trial.step_limit], sort_keys=True
+        )
+        return hashlib.sha256(identity.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Population:
+    """Runs that differ only in their seeds and their `own` settings."""
+
+    runs: Sequence[Run]
+
+    @property
+    def cost(self) -> float:
+        return sum(run.trial.cost * run.episodes for run in self.runs)
+
+    @property
+    def job(self) -> tuple[dict[str, Any], list[str], int | None]:
+        """What a worker needs: the config, the runs' keys and the step limit."""
+        return self._config(), [run.key for run in self.runs], self.runs[0].trial.step_limit
+
+    def _config(self) -> dict[str, Any]:
+        config = json.loads(self.runs[0].shared)
+        config["model"] |= {"runs": len(self.runs), "seeds": [run.seed for run in self.runs]}
+        for name in self.runs[0].own:
+            _holder(config, name)[name] = [run.own[name] for run in self.runs]
+        return config
+
+
+def resolve(trials: Iterable[Trial]) -> list[Run]:
+    """Every trial's runs. A config that cannot be read fails here, before any work is done."""
+
+    @cache  # parsing is slow, and most trials differ only in numbers that need none
+    def parsed(configs: tuple[str, ...], overrides: str) -> dict[str, Any]:
+        return load_config(*configs, overrides=json.loads(overrides))
+
+    runs = []
+    for trial in trials:
+        settings = trial.fixed | trial.searched
+        numbers = {k: v for k, v in settings.items() if k in PER_RUN and _is_number(v)}
+        others = {key: value for key, value in settings.items() if key not in numbers}
+        config = parsed(trial.configs, json.dumps(others, default=str))
+        if not all(PER_RUN[key] in _holder(config, PER_RUN[key]) for key in numbers):
+            config, numbers = parsed(trial.configs, json.dumps(settings, default=str)), {}
+        config = _what_counts(config)
+        for key, value in numbers.items():
+            _holder(config, PER_RUN[key])[PER_RUN[key]] = value
+        own = {
+            name: float(_holder(config, name).pop(name))
+            for name in ("lr", *SAMPLER_SETTINGS)
+            if _is_number(_holder(config, name).get(name))
+        }
+        shared, episodes = json.dumps(config, sort_keys=True), config["trainer"]["max_epochs"]
+        runs += [Run(trial, seed, shared, own, episodes) for seed in trial.seeds]
+    return runs
+
+
+def pack(runs: Iterable[Run], workers: int, size: int) -> list[Population]:
+    """Few populations of at most `size` runs, yet enough for all `workers`; the dearest first.
+
+    A population pays a fixed price for every step of its longest run. So runs of like step size,
+    and hence like length, stay together, unless that would leave a worker idle.
+    """
+    alike = defaultdict(list)
+    for run in {run.key: run for run in runs}.values():
+        alike[run.shared, tuple(run.own), run.trial.step_limit].append(run)
+    populations = []
+    for group in alike.values():
+        group.sort(key=lambda run: run.own.get("lr", 0.0))
+        length = math.ceil(len(group) / math.ceil(len(group) / size))
+        populations += [Population(group[n : n + length]) for n in range(0, len(group), length)]
+    share = sum(population.cost for population in populations) / workers
+    dealt = []
+    for population in populations:
+        parts = min(len(population.runs), math.ceil(population.cost / share - 1e-9))
+        dealt += [Population(population.runs[n::parts]) for n in range(parts)]
+    return sorted(dealt, key=lambda population: -population.cost)
+
+
+def _what_counts(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the parts of a config that a run's result depends on."""
+    trainer = {name: config["trainer"][name] for name in ("max_epochs", "accelerator", "devices")}
+    if (trainer["max_epochs"] or 0) < 1:
+        raise ValueError(f"trainer.max_epochs is {trainer['max_epochs']}; a sweep needs 1 or more")
+    model = {key: value for key, value in config["model"].items() if key not in ("runs", "seeds")}
+    return {"trainer": trainer, "model": copy.deepcopy(model)}
+
+
+def _holder(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """The part of `config` in which `name` can be given for each run; empty if there is none."""
+    if name == "lr":
+        return config["model"]
+    sampler = config["model"]["sampler"]
+    ours = isinstance(sampler, dict) and sampler["class_path"].endswith(
+        ".RecencyPrioritizedSampler"
+    )
+    return sampler["init_args"] if ours else {}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -1,0 +1,97 @@
+"""Means, interquartile means and bootstrap intervals. The run is the unit that is resampled."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from rb_torchrl.studies.results import FLAGS, condition_columns
+
+LOWER_IS_BETTER = {"steps": True, "return": False}
+RESAMPLES = 2000
+interquartile_mean = partial(stats.trim_mean, proportiontocut=0.25)
+
+
+def fill_unplayed(episodes: pd.DataFrame, metric: str, value: float | None = None) -> pd.DataFrame:
+    """Score the episodes that stopped runs never played: as `value`, or as the worst played.
+
+    The new column `cut_short` marks the runs that a step limit stopped.
+    """
+    if value is None:
+        value = episodes[metric].max() if LOWER_IS_BETTER[metric] else episodes[metric].min()
+    unplayed = episodes[metric].isna().groupby(episodes["run"]).transform("any")
+    return episodes.fillna({metric: value}).assign(cut_short=unplayed & ~episodes["diverged"])
+
+
+def run_means(episodes: pd.DataFrame, metric: str, change: int | None = None) -> pd.DataFrame:
+    """One row for each run: its mean `overall`, and `before` and `after` episode `change` ends."""
+    runs = episodes.drop_duplicates("run").set_index("run")
+    runs = runs[[*condition_columns(episodes), "seed", *FLAGS]]
+    phases = {"overall": episodes}
+    if change is not None:
+        early = episodes["episode"] <= change
+        if early.all() or not early.any():
+            last = episodes["episode"].max()
+            raise ValueError(f"--change is {change}; give an episode from 1 to {last - 1}")
+        phases |= {"before": episodes[early], "after": episodes[~early]}
+    return runs.assign(
+        **{name: rows.groupby("run")[metric].mean() for name, rows in phases.items()}
+    )
+
+
+def interval(
+    *samples: np.ndarray, statistic: Callable[..., np.ndarray] = np.mean
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`statistic` of independent samples along their last axis, and its 95% percentile interval.
+
+    One run says nothing of the spread, so its interval is NaN.
+    """
+    estimate = statistic(*samples, axis=-1)
+    if min(sample.shape[-1] for sample in samples) < 2:
+        return estimate, estimate * np.nan, estimate * np.nan
+    batch = max(1, 2**22 // max(sample.size for sample in samples))
+    low, high = stats.bootstrap(
+        samples, statistic, n_resamples=RESAMPLES, batch=batch, axis=-1, method="percentile", rng=0
+    ).confidence_interval
+    return estimate, low, high
+
+
+def ratio_of_means(top: np.ndarray, bottom: np.ndarray, axis: int) -> np.ndarray:
+    return top.mean(axis) / bottom.mean(axis)
+
+
+def summarise(runs: pd.DataFrame) -> pd.DataFrame:
+    """From `run_means`, one row for each condition and phase."""
+    phases = [phase for phase in ("overall", "before", "after") if phase in runs]
+    conditions = condition_columns(runs.drop(columns=phases))
+    rows, samples = [], []
+    for condition, group in grouped(runs, conditions):
+        for phase in phases:
+            counts = {"runs": len(group), **{flag: int(group[flag].sum()) for flag in FLAGS}}
+            rows.append({**condition, "phase": phase, **counts})
+            samples.append(group[phase].to_numpy())
+    summary = pd.DataFrame(rows)
+    # Samples of one size share a call: a sweep can have a thousand conditions.
+    for _, alike in summary.groupby("runs"):
+        stacked = np.stack([samples[row] for row in alike.index])
+        for name, statistic in (("mean", np.mean), ("iqm", interquartile_mean)):
+            columns = [name, f"{name}_low", f"{name}_high"]
+            summary.loc[alike.index, columns] = np.stack(interval(stacked, statistic=statistic), 1)
+    return summary
+
+
+def best_rows(summary: pd.DataFrame, within: Sequence[str], metric: str) -> pd.DataFrame:
+    """The row with the best overall mean among those that agree on the columns `within`."""
+    overall = summary[summary["phase"] == "overall"]
+    ranked = overall.sort_values("mean", ascending=LOWER_IS_BETTER[metric], kind="stable")
+    return (ranked.drop_duplicates(list(within)) if within else ranked.head(1)).sort_index()
+
+
+def grouped(table: pd.DataFrame, columns: Sequence[str]) -> list[tuple[dict, pd.DataFrame]]:
+    """The groups of `table` in order of appearance; with no columns, the whole of it."""
+    if not columns:
+        return [({}, table)]
+    groups = table.groupby(list(columns), sort=False)
+    return [(dict(zip(columns, values, strict=True)), group) for values, group in groups]

@@ -1,0 +1,183 @@
+"""Reads a sweep file into trials. `docs/studies.md` describes the format."""
+
+import json
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import yaml
+from jsonargparse import get_loader
+
+from rb_torchrl.studies.files import read_csv
+from rb_torchrl.studies.results import COLUMNS, is_setting
+from rb_torchrl.studies.search import check_choices, grid_points, random_points
+
+VARIANT_KEYS = ("config", "set", "grid", "random", "budget", "seeds", "step_limit", "cost")
+load_yaml = get_loader("yaml")  # unlike PyYAML's own, it reads 1e-3 as a number
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One point of the search in one cell, a cell being a choice of variant on every axis.
+
+    `searched` wins over `fixed`, and becomes columns of the results. Tuned settings are in it.
+    """
+
+    labels: dict[str, str]
+    configs: tuple[str, ...]
+    fixed: dict[str, Any]
+    searched: dict[str, Any]
+    seeds: tuple[int, ...]
+    cost: float = 1.0
+    step_limit: int | None = None
+
+
+@dataclass
+class _Cell:
+    configs: list[str] = field(default_factory=list)
+    fixed: dict[str, Any] = field(default_factory=dict)
+    grid: dict[str, Any] = field(default_factory=dict)
+    random: dict[str, Any] = field(default_factory=dict)
+    budget: int | None = None
+    seeds: tuple[int, ...] = (0,)
+    step_limit: int | None = None
+    cost: float = 1.0
+
+    def points(self) -> list[dict[str, Any]]:
+        if self.random and self.budget is None:
+            raise ValueError("random needs a number of settings to try; add `budget: 16`")
+        points = grid_points(self.grid) if self.grid or not self.random else []
+        if self.random and self.budget:
+            points += random_points(self.random, self.budget)
+        return list({repr(sorted(point.items())): point for point in points}.values())
+
+
+def read_sweep(path: Path) -> list[Trial]:
+    try:
+        return expand(load_yaml(path.read_text(encoding="utf-8-sig")), path.parent)
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def expand(sweep: Any, folder: Path) -> list[Trial]:
+    """The trials of a parsed sweep file, whose own files are looked for in `folder` first."""
+    base = dict(_mapping(sweep, "the sweep", (*VARIANT_KEYS, "axes", "tuned")))
+    axes = _axes(base.pop("axes", None))
+    tuned = read_csv(folder / str(base.pop("tuned"))) if "tuned" in base else None
+    trials = []
+    for names in product(*axes.values()):
+        labels = dict(zip(axes, names, strict=True))
+        cell = _Cell()
+        _apply(cell, base, "", folder)
+        for axis, name in labels.items():
+            _apply(cell, axes[axis][name], f"axes.{axis}.{name}.", folder)
+        if not cell.configs:
+            raise ValueError(f"{labels or 'the sweep'} has no config; add `config: blocking_maze`")
+        chosen = {} if tuned is None else _tuned_settings(tuned, labels)
+        configs, limits = tuple(cell.configs), (cell.seeds, cell.cost, cell.step_limit)
+        trials += [Trial(labels, configs, cell.fixed, chosen | p, *limits) for p in cell.points()]
+    return trials
+
+
+def spell(value: Any) -> str:
+    """A setting's value as a table holds it, in a form that `load_yaml` reads back."""
+    return value if isinstance(value, str) and value.isidentifier() else json.dumps(value)
+
+
+def _axes(axes: Any) -> dict[str, dict[str, Any]]:
+    checked = {}
+    for axis, variants in _mapping(axes, "axes").items():
+        if is_setting(axis) or axis in COLUMNS:
+            raise ValueError(f"an axis is named {axis!r}; use no dot and none of {COLUMNS}")
+        named = _mapping(variants, f"axes.{axis}")
+        if not named:
+            raise ValueError(f"axes.{axis} is empty; add a variant such as `per: {{config: ...}}`")
+        checked[axis] = {
+            name: _mapping(variant, f"axes.{axis}.{name}", VARIANT_KEYS)
+            for name, variant in named.items()
+        }
+    return checked
+
+
+def _apply(cell: _Cell, variant: dict[str, Any], prefix: str, folder: Path) -> None:
+    # `set` comes first: it ends a search that an earlier variant began, not one of its own.
+    for key, value in sorted(variant.items(), key=lambda item: item[0] != "set"):
+        match key, value:
+            case "config", str() | [str(), *_]:
+                names = [value] if isinstance(value, str) else map(str, value)
+                cell.configs += [str(folder / n) if (folder / n).is_file() else n for n in names]
+            case "config", _:
+                raise ValueError(f"{prefix}config is {value!r}; give a config or a list of them")
+            case "seeds", _:
+                cell.seeds = _seeds(value, prefix + key)
+            case "budget" | "step_limit", int() if value > 0:
+                setattr(cell, key, value)
+            case "cost", int() | float() if 0 < value < float("inf"):
+                cell.cost *= value
+            case "budget" | "step_limit" | "cost", _:
+                kind = "number" if key == "cost" else "whole number"
+                raise ValueError(f"{prefix}{key} is {value!r}; give a {kind} above 0")
+            case _:
+                for setting, choices in _mapping(value, prefix + key).items():
+                    _check_setting(key, setting, choices, f"{prefix}{key}.{setting}")
+                    if key == "set":
+                        cell.grid.pop(setting, None)
+                        cell.random.pop(setting, None)
+                    getattr(cell, "fixed" if key == "set" else key)[setting] = choices
+
+
+def _check_setting(section: str, setting: str, choices: Any, where: str) -> None:
+    if not is_setting(setting):
+        raise ValueError(f"{where} is no setting; give its full path, such as model.lr")
+    if setting in ("model.runs", "model.seeds"):
+        raise ValueError(f"{where} is the sweep's to choose; use `seeds` instead")
+    if section == "random":
+        check_choices(choices, where)
+    if section == "grid" and not (isinstance(choices, list) and choices):
+        raise ValueError(f"{where} is {choices!r}; give a list of values, such as [0.25, 0.5]")
+
+
+def _seeds(seeds: Any, where: str) -> tuple[int, ...]:
+    match seeds:
+        case int(count) if count > 0:
+            return tuple(range(count))
+        case {"first": int(first), "count": int(count)} if first >= 0 and count > 0:
+            return tuple(range(first, first + count))
+        case [_, *_] if all(isinstance(seed, int) and seed >= 0 for seed in seeds):
+            return tuple(dict.fromkeys(seeds))
+    raise ValueError(
+        f"{where} is {seeds!r}; give a count, a list of whole numbers from 0 up, "
+        "or {first: 100, count: 10}"
+    )
+
+
+def _tuned_settings(tuned: pd.DataFrame, labels: dict[str, str]) -> dict[str, Any]:
+    """The settings in the one row of `tuned` that agrees with `labels` on the axes it has."""
+    if not any(map(is_setting, tuned.columns)):
+        raise ValueError(
+            f"tuned has the columns {list(tuned.columns)}; "
+            "give comma-separated axes and settings, such as agent,model.lr"
+        )
+    rows = [
+        row
+        for row in tuned.to_dict("records")
+        if all(row.get(axis, name).strip() == name for axis, name in labels.items())
+    ]
+    if len(rows) != 1:
+        raise ValueError(f"tuned has {len(rows)} rows for {labels}; it needs exactly one")
+    return {key: load_yaml(text) for key, text in rows[0].items() if is_setting(key) and text}
+
+
+def _mapping(value: Any, where: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} is {value!r}; give `name: value` pairs")
+    for key in value:
+        if isinstance(key, bool) or key is None:
+            raise ValueError(f"{where} has a name that YAML reads as {key}; put it in quotes")
+        if keys and key not in keys:
+            raise ValueError(f"{where} has the key {key!r}; the keys are {', '.join(keys)}")
+    return {str(key): item for key, item in value.items()}

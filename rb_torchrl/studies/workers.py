@@ -1,0 +1,75 @@
+"""Where populations run: in local processes, or as tasks on a Ray cluster."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.managers import SyncManager
+from queue import Queue
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workers:
+    """`submit(function, *arguments)` starts a call, which may put news on `events` as it goes."""
+
+    count: int
+    submit: Callable[..., Future[Any]]
+    events: Queue[Any]
+
+
+@contextmanager
+def local_workers(count: int | None = None) -> Iterator[Workers]:
+    """`count` processes, by default one for each core. None outlives the block or this process."""
+    count = count or _cores()
+    context = multiprocessing.get_context("spawn")  # a forked torch can hang
+    lifeline, held_end = context.Pipe(duplex=False)
+    manager = SyncManager(ctx=context)
+    manager.start(_live_while_open, (lifeline,))
+    pool = ProcessPoolExecutor(count, context, _live_while_open, (lifeline,))
+    try:
+        yield Workers(count, pool.submit, manager.Queue())
+        pool.shutdown()  # so that the workers' CPU time is counted as this command's
+    finally:
+        held_end.close()
+        pool.shutdown(cancel_futures=True)
+        manager.shutdown()
+
+
+@contextmanager
+def ray_workers(address: str) -> Iterator[Workers]:
+    """One task for each CPU of the running cluster at `address`. Ray repeats a lost task."""
+    try:
+        import ray
+        from ray.util.queue import Queue as RayQueue
+    except ImportError:
+        raise ValueError(
+            '--ray needs Ray; install it with `pip install ".[ray]"` in a clone of rb-torchrl'
+        ) from None
+    if address in ("", "local"):  # Ray would start a cluster of its own, open to the network
+        raise ValueError(f"--ray is {address!r}; give HOST:PORT of a running cluster, or auto")
+
+    def submit(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        return ray.remote(num_cpus=1, max_retries=3)(function).remote(*arguments).future()
+
+    with ray.init(address=address, logging_level="ERROR"):
+        events = RayQueue(actor_options={"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1})
+        yield Workers(max(1, int(ray.cluster_resources().get("CPU", 0))), submit, events)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _live_while_open(lifeline: Connection) -> None:
+    def wait() -> None:
+        lifeline.poll(None)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=wait, daemon=True).start()

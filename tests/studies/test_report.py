@@ -1,0 +1,116 @@
+import csv
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from rb_torchrl.studies.commands import report
+from rb_torchrl.studies.files import markdown, read_csv, write_csv
+from rb_torchrl.studies.results import load_results
+from rb_torchrl.studies.statistics import interval
+
+
+def write_fit(folder, runs, seed=0, lr="0.1", diverged=None):
+    """A fit's files. `runs` holds each run's steps in each episode."""
+    folder.mkdir(parents=True)
+    rows = [f"{r},{e},{n},{1 / n}" for r, run in enumerate(runs) for e, n in enumerate(run, 1)]
+    (folder / "episodes.csv").write_text("\n".join(["run,episode,steps,return", *rows]))
+    (folder / "config.yaml").write_text(f"seed_everything: {seed}\nmodel: {{lr: {lr}}}")
+    if diverged:
+        (folder / "diverged.csv").write_text(f"run,episode\n{diverged}\n")
+
+
+def summary_of(folder, *options):
+    report([str(folder), *options])
+    return pd.read_csv(folder / "report" / "summary.csv")
+
+
+def test_means_and_interquartile_means_before_and_after(tmp_path):
+    write_fit(tmp_path / "fit", [[1, 3, 10], [2, 4, 20], [3, 5, 30], [4, 6, 100]])
+    summary = summary_of(tmp_path, "--change", "2").set_index("phase")
+    assert summary["mean"].tolist() == pytest.approx([188 / 12, 3.5, 40])
+    assert summary["iqm"].tolist() == pytest.approx([64 / 6, 3.5, 25])
+    assert 10 <= summary.at["after", "mean_low"] < 40 < summary.at["after", "mean_high"] <= 100
+    assert "| 40.0 [" in (tmp_path / "report" / "summary.md").read_text()
+    assert (tmp_path / "report" / "curves.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(ValueError, match="--change is 3; give an episode from 1 to 2"):
+        summary_of(tmp_path, "--change", "3")
+
+
+def test_the_interval_agrees_with_the_normal_one_on_normal_data():
+    sample = np.random.default_rng(0).normal(50, 10, 400)
+    _, low, high = interval(sample)
+    assert (low, high) == pytest.approx(
+        stats.norm.interval(0.95, sample.mean(), stats.sem(sample)), abs=0.1
+    )
+    assert np.isnan(interval(sample[:1])[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "mean"),
+    [
+        ([], (2 + 8 + 4 + 8 + 8 + 8) / 6),
+        (["--unplayed-as", "100"], (2 + 8 + 4 + 300) / 6),
+        (["--metric", "return"], (1 / 2 + 1 / 4 + 4 / 8) / 6),
+    ],
+)
+def test_diverged_runs_stay_in_the_mean(tmp_path, options, mean):
+    write_fit(tmp_path / "fit", [[2, 8], [4], []], diverged="1,2\n2,1")
+    (row,) = summary_of(tmp_path, *options).to_dict("records")
+    assert (row["runs"], row["diverged"], row["mean"]) == (3, 2, pytest.approx(mean))
+
+
+def test_fits_that_differ_only_in_seed_are_pooled_and_repeats_count_once(tmp_path):
+    write_fit(tmp_path / "a", [[10, 10]], seed=1)
+    write_fit(tmp_path / "b", [[20, 20]], seed=2)
+    write_fit(tmp_path / "c", [[20, 20]], seed=2)
+    write_fit(tmp_path / "d", [[7, 7]], seed=2, lr="0.2")
+    write_fit(tmp_path / "unfinished", [[1, 99], [3]], seed=3)
+    episodes = load_results(tmp_path, tmp_path / "a")
+    means = episodes.groupby("source")["steps"].mean().to_dict()
+    assert means == {str(tmp_path / k): v for k, v in {"a": 15, "d": 7, "unfinished": 2}.items()}
+    assert episodes["run"].nunique() == 5
+
+
+@pytest.mark.parametrize("metric", ["steps", "return"])
+def test_the_best_setting_is_the_one_with_fewest_steps_or_most_return(tmp_path, metric):
+    write_fit(tmp_path / "$^$", [[9], [3], [5], [9]], lr="[0.1, 0.2, 0.2, 0.3]")
+    summary_of(tmp_path, "--metric", metric)
+    assert pd.read_csv(tmp_path / "report" / "best.csv")["model.lr"].tolist() == [0.2]
+    assert (tmp_path / "report" / "sensitivity-model.lr.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not a comma-separated"),
+        ("run;episode;steps;return\n0;1;2;3", "no column run"),
+        ("run,episode,steps,return\n0,1,many,3", "many"),
+        ("run,episode,steps,return\n0,1,5,1\n0,2,5", "no return"),
+        ("run,episode,steps,return\n", "no finished episode"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, text, message):
+    (tmp_path / "episodes.csv").write_text(text)
+    with pytest.raises(ValueError, match=message) as error:
+        load_results(tmp_path)
+    assert "episodes.csv" in str(error.value)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.text("=+-@'\",\n\t 1.eNA", max_size=6))
+def test_text_survives_csv_and_is_no_formula(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "text.csv"
+    write_csv(pd.DataFrame({"label": [text], "steps": [-1.5]}), path)
+    assert read_csv(path, ["steps"]).to_numpy().tolist() == [[text, -1.5]]
+    with path.open(newline="") as file:
+        cell = list(csv.reader(file))[1][0]
+    assert not cell.startswith(("=", "@", "\t", "+", "-")) or set(cell[1:]) <= set("1.e+-")
+
+
+def test_text_is_no_markup():
+    row = markdown(pd.DataFrame({"a": ["x|<b>\n[y](z) *w* _v_ a_b"]})).splitlines()[2]
+    assert row == r"| x\|\<b\> [y\](z) \*w\* \_v\_ a_b |"

@@ -1,0 +1,115 @@
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rb_torchrl.studies.plan import Run, pack, resolve
+from rb_torchrl.studies.search import random_points
+from rb_torchrl.studies.sweep_file import Trial, expand, read_sweep
+
+
+def read(folder, text):
+    (folder / "sweep.yaml").write_text(text)
+    return read_sweep(folder / "sweep.yaml")
+
+
+def test_a_plain_grid_with_numbers_as_people_write_them(tmp_path):
+    trials = read(
+        tmp_path, "config: a\nseeds: 2\ngrid: {model.lr: [1e-3], model.capacity: [5_000, 7]}"
+    )
+    assert [trial.searched for trial in trials] == [
+        {"model.lr": 0.001, "model.capacity": 5000},
+        {"model.lr": 0.001, "model.capacity": 7},
+    ]
+    assert trials[0].seeds == (0, 1)
+
+
+def test_later_variants_win_and_tuned_settings_fill_in(tmp_path):
+    (tmp_path / "best.csv").write_text("agent,model.gamma,model.hidden\n50,0.5,[4]\nNA,0.25,\n")
+    first, *rest = read(
+        tmp_path,
+        """
+        config: base
+        grid: {model.lr: [1, 2]}
+        tuned: best.csv
+        axes:
+          task: {maze: {config: [maze], seeds: {first: 7, count: 2}, cost: 2}}
+          agent:
+            50: {config: fifo, set: {model.lr: 3}, cost: 3}
+            NA:
+        """,
+    )
+    tuned = {"model.gamma": 0.5, "model.hidden": [4]}
+    labels = {"task": "maze", "agent": "50"}
+    assert first == Trial(labels, ("base", "maze", "fifo"), {"model.lr": 3}, tuned, (7, 8), 6)
+    assert [trial.fixed | trial.searched for trial in rest] == [
+        {"model.gamma": 0.25, "model.lr": lr} for lr in (1, 2)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no config"),
+        ("config: [a", "sweep.yaml"),
+        ("config: a\ngird: {}", "'gird'.*grid"),
+        ("config: a\ngrid: {lr: [1]}", "grid.lr.*model.lr"),
+        ("config: a\ngrid: {model.lr: 1}", "grid.model.lr is 1.*list"),
+        ("config: a\nset: {model.runs: 2}", "seeds"),
+        ("config: a\nrandom: {model.lr: [1]}", "budget"),
+        ("config: a\nbudget: 2\nrandom: {model.lr: {log_uniform: [0, 1]}}", "above 0"),
+        ("config: a\nseeds: [-1]", r"seeds is \[-1\]"),
+        ("config: a\naxes: {x: {off: {}}}", "quotes"),
+        ("config: a\naxes: {seed: {a: {}}}", "'seed'"),
+        ("config: a\naxes: {x: {y: {budget: 0}}}", "axes.x.y.budget is 0"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, text)
+
+
+def test_random_search_covers_values_evenly_and_keeps_earlier_points():
+    space = {"a.a": list(range(8)), "a.b": {"log_uniform": [1e-4, 1.0]}}
+    points = random_points(space, 16)
+    assert Counter(point["a.a"] for point in points) == dict.fromkeys(range(8), 2)
+    assert sum(1e-4 <= point["a.b"] < 1e-2 for point in points) == 8
+    assert random_points(space, 100)[:16] == points
+    assert sorted(point["a.a"] for point in random_points({"a.a": [1, 2, 3]}, 50)) == [1, 2, 3]
+
+
+def keys(**sweep):
+    return [run.key for run in resolve(expand({"config": "blocking_maze"} | sweep, Path()))]
+
+
+def test_a_key_follows_the_resolved_config_and_the_seed(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: {lr: 1, sampler: {init_args: {tau: 0.5}}}")
+    layered = {"config": ["blocking_maze", str(tmp_path / "a.yaml")]}
+    same = keys(**layered)
+    assert keys(set={"model.lr": 1.0}, grid={"model.sampler.tau": [0.5]}) == same
+    assert keys(set={"model.lr": 1, "model.sampler.init_args.tau": 0.5}, seeds=2)[:1] == same
+    assert keys(**layered, set={"trainer.default_root_dir": "elsewhere"}) == same
+    others = [keys(**layered, seeds=[1]), keys(**layered, set={"trainer.max_epochs": 9})]
+    (tmp_path / "a.yaml").write_text("model: {lr: 1, sampler: {init_args: {tau: auto}}}")
+    assert len({key for (key,) in (same, keys(**layered), *others)}) == 4
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(
+    st.lists(st.tuples(st.sampled_from("ab"), st.integers(1, 4), st.integers(0, 9)), min_size=1),
+    st.integers(1, 8),
+    st.integers(1, 12),
+)
+def test_packing_trains_each_run_once_and_has_work_for_every_worker(wanted, workers, size):
+    trial = Trial({}, (), {}, {}, (), 1.0)
+    runs = [Run(trial, seed, shared, {"lr": lr}, 10) for shared, lr, seed in wanted]
+    populations = pack(runs, workers, size)
+    packed = [(run.shared, run.own["lr"], run.seed) for p in populations for run in p.runs]
+    assert sorted(packed) == sorted(set(wanted))
+    assert all(len({run.shared for run in p.runs}) == 1 for p in populations)
+    sizes = [len(population.runs) for population in populations]
+    assert sizes == sorted(sizes, reverse=True)
+    assert sizes[0] <= size
+    assert len(sizes) >= min(workers, len(packed))
