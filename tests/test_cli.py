@@ -106,7 +106,8 @@ def test_progress_bar_shows_episode_steps_and_time_left(tmp_path, capsys):
 
 
 def test_numbers_mean_what_they_say(tmp_path):
-    (path := tmp_path / "mine.yaml").write_text("model:\n  lr: 1e-3\n  capacity: 50_000\n")
+    text = "model:\r\n  lr: 1e-3\r\n  capacity: 50_000\r\n"
+    (path := tmp_path / "mine.yaml").write_text(text, "utf-8-sig")
     config = load_config("random_walk", path, overrides={"model.sampler.tau": "1e-2"})
     module = build_module(config)
     assert (module.learner.lr.tolist(), module.memory.capacity) == ([0.001], 50_000)
@@ -136,6 +137,23 @@ def test_mistakes_end_in_a_short_message(tmp_path, capsys, argument, named):
     assert named in message
     assert len(message) < 600
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("", "mine.yaml"),
+        ("model:\n\tlr: 0.1", 'mine.yaml", line 2'),
+        ("model:\n  gamma:", "gamma"),
+        ("model:\n  sampler:\n    init_args:\n      similarity: EXACT", "similarity"),
+        ("model:\n  sampler:\n    init_args:\n      similarity:", "similarity"),
+        ("model:\n  env:\n    init_args:\n      slip:", "slip"),
+        ("modle:\n  lr: 0.1", "modle"),
+    ],
+)
+def test_a_bad_config_file_is_named(tmp_path, capsys, text, named):
+    (path := tmp_path / "mine.yaml").write_text(text)
+    assert named in refusal(capsys, tmp_path, "--config", path)
 
 
 def test_divergence_is_reported(tmp_path, capsys):

@@ -54,11 +54,13 @@ def budget(max_epochs: int | None) -> float:
 def check_trainer(trainer: Any) -> None:
     """Lightning would accept these and then ignore them, or train something else."""
     one_batch = "an epoch is one episode of every run; set max_epochs or max_time"
+    scale_out = "use model.runs or `rb-torchrl sweep` to scale out"
     own_updates = "the module makes its own float32 updates"
     no_evaluation = "there is no validation loop"
     # Lightning itself refuses gradient clipping and accumulation under manual optimisation.
     for name, value, works, why in (
-        ("devices", trainer.world_size, 1, "use model.runs or `rb-torchrl sweep` to scale out"),
+        ("num_nodes", trainer.num_nodes, 1, scale_out),
+        ("devices", trainer.world_size, 1, scale_out),
         ("precision", trainer.precision, "32-true", own_updates),
         ("gradient_clip_algorithm", trainer.gradient_clip_algorithm, None, own_updates),
         ("fast_dev_run", trainer.fast_dev_run, False, one_batch),

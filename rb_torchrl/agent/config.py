@@ -2,12 +2,15 @@
 
 import json
 import logging
+import re
 import warnings
 from argparse import ArgumentError
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from inspect import signature
 from pathlib import Path
+from pydoc import locate
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.cli import LightningArgumentParser
 
+from rb_torchrl.agent.checks import require
 from rb_torchrl.agent.module import SarsaModule
 
 TRAINER_DEFAULTS = {
@@ -29,6 +33,8 @@ TRAINER_DEFAULTS = {
 }
 # Lightning's advice on data loaders and on the CPU, and a deprecation inside Lightning itself.
 NOISE = ".*(number of training batches|GPU available but|LeafSpec).*"
+# What jsonargparse puts around the cause of an error in a class's options.
+TYPE_DUMPS = r"Type \S*Callable.* expects a function or a callable class: | Got value: Namespace.*"
 
 
 def config_folder() -> Path:
@@ -39,7 +45,8 @@ def config_folder() -> Path:
 
 def find_config(name: str | Path) -> Path:
     """The file at `name`, or else the shipped config of that name, such as `agents/per`."""
-    if Path(name).exists() and not Path(name).is_dir():
+    if Path(name).is_file():
+        _check_yaml(Path(name))
         return Path(name)
     folder = config_folder()
     shipped = {
@@ -53,6 +60,16 @@ def find_config(name: str | Path) -> Path:
     return shipped[key]
 
 
+def _check_yaml(path: Path) -> None:
+    # The parser's own complaint would not say which file it is about.
+    try:
+        with path.open("rb") as file:
+            content = yaml.safe_load(file)
+    except yaml.YAMLError as error:
+        raise ValueError(f"config must be valid YAML: {error}") from error
+    require(isinstance(content, dict), f"config {path}", content, "a mapping of options")
+
+
 def add_fit_options(parser: LightningArgumentParser) -> None:
     """What a config may hold besides `model`, `trainer` and `seed_everything`."""
     parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to continue from.")
@@ -63,6 +80,18 @@ def add_fit_options(parser: LightningArgumentParser) -> None:
         help="The least time between two checkpoints. One is also saved at the end.",
     )
     parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
+
+
+def refuse_blanks(options: dict[str, Any], owner: Any = SarsaModule, path: str = "model") -> None:
+    """A key with no value reads as None, which the parser lets through whatever the type."""
+    parameters = signature(owner.__init__).parameters
+    for name, value in options.items():
+        if isinstance(value, dict) and "class_path" in value:
+            refuse_blanks(value.get("init_args", {}), locate(value["class_path"]), f"{path}.{name}")
+        elif value is None and name in parameters:
+            parameter = parameters[name]
+            optional = parameter.default is None or "None" in str(parameter.annotation)
+            require(optional, f"{path}.{name}", value, "given a value")
 
 
 def load_config(*names: str | Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -86,6 +115,7 @@ def build_module(config: dict[str, Any]) -> SarsaModule:
     with value_errors():
         parsed = _parser().parse_object({"model": config.get("model", {})})
         del parsed["trainer"]
+        refuse_blanks(parsed.model.as_dict())
         return _parser().instantiate(parsed).model
 
 
@@ -117,7 +147,7 @@ def value_errors() -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
-        raise ValueError(str(error)) from error
+        raise ValueError(re.sub(TYPE_DUMPS, "", str(error))) from error
 
 
 @contextmanager

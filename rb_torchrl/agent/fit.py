@@ -12,7 +12,13 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveCon
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from rb_torchrl.agent.checks import check_checkpoint, check_trainer
-from rb_torchrl.agent.config import add_fit_options, find_config, quiet_lightning, value_errors
+from rb_torchrl.agent.config import (
+    add_fit_options,
+    find_config,
+    quiet_lightning,
+    refuse_blanks,
+    value_errors,
+)
 from rb_torchrl.agent.files import EpisodeFiles, TimedCheckpoint, log_folder
 from rb_torchrl.agent.module import SarsaModule
 from rb_torchrl.agent.progress import EpisodeBar
@@ -29,6 +35,9 @@ class FitCLI(LightningCLI):
         parser.add_lightning_class_args(Trainer, "trainer")
         add_fit_options(parser)
 
+    def before_instantiate_classes(self) -> None:
+        refuse_blanks(self.config.model.as_dict())
+
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options = self.config_init.trainer
         given = options.callbacks or []
@@ -36,9 +45,9 @@ class FitCLI(LightningCLI):
             *(given if isinstance(given, list) else [given]),
             EpisodeFiles(),
         ]
-        if options.enable_progress_bar is not False and not options.barebones:
+        if options.enable_progress_bar is not False:
             callbacks.append(EpisodeBar())
-        if options.enable_checkpointing is not False and not options.barebones:
+        if options.enable_checkpointing is not False:
             callbacks.append(TimedCheckpoint(self.config.checkpoint_seconds))
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
