@@ -1,3 +1,8 @@
+import os
+
+# Ray reads these when TorchRL imports it. They keep it on loopback, and quiet.
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
