@@ -74,9 +74,7 @@ def main(
     with SummaryWriter(Path(log_dir, f"{sampler}_{seed}")) as board:
         for steps in collector:
             returns.append(steps["next", "reward"].sum().item())
-            steps["next", "reward"] = (
-                steps["next", "reward"] / 10
-            )  # Small values are learned sooner.
+            steps["next", "reward"] /= 10  # Small values are learned sooner.
             buffer.extend(steps.select("observation", "action", "next"))
             for _ in range(UPDATES_PER_EPISODE if len(buffer) >= WARM_UP else 0):
                 batch = buffer.sample()

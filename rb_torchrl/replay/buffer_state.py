@@ -67,7 +67,7 @@ def pack(buffer: Any, prefetch: dict[str, Any], copy: bool) -> dict[str, Any]:
 def _fitting_rows(buffer: Any, state: dict[str, Any]) -> Any:
     storage, saved = buffer._storage, state["rows"]
     if isinstance(saved, list):
-        rows = [_decode(row).clone() for row in saved]
+        rows: Any = [_decode(row).clone() for row in saved]
         fits = not rows or not isinstance(storage, TensorStorage)
     else:
         rows = _decode(saved)

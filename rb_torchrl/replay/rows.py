@@ -35,7 +35,7 @@ class Rows(NamedTuple):
 
     fields: list[Field]
     lead: int
-    index: np.ndarray
+    index: np.ndarray  # type: ignore[assignment]
     batch: Callable[[], Any]  # The whole rows, as the storage would return them.
 
     def matrix(self, values: Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -195,6 +195,8 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
         device = device if isinstance(device, torch.device) and device.type == "cuda" else CPU
         if device.type != old.device.type or size > old.capacity * old.partitions:
             self._replace_store(size // old.partitions, device)
+        if self._shared:
+            _share_rows(storage)
         self._storage = weakref.ref(storage)
         for buffer in storage._attached_entities:  # set_sampler does not pass the generator on.
             if self._rng is None and getattr(buffer, "_sampler", None) is self:
@@ -412,7 +414,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
             return vars(self) | unsaved | copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._active = self._active.copy()  # Ray delivers arrays read-only.
         if not self._shared:
             locks.lock_for_threads(self)
