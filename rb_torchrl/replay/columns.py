@@ -13,6 +13,9 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorStorage
 
+from rb_torchrl.replay.addresses import copy_rows
+
+CPU = torch.device("cpu")
 PLAIN_STORAGES = (TensorStorage, LazyTensorStorage, LazyMemmapStorage)
 PLAIN_TENSORS = (Tensor, MemoryMappedTensor)
 Pairs = list[tuple[Tensor, Tensor]]
@@ -25,19 +28,32 @@ def table_of(storage: Any) -> TensorDict | None:
     return None
 
 
-def gather(table: TensorDict, index: Tensor) -> TensorDict | None:
-    """`table[index]`, or None if it holds anything but tensors."""
-    rows = {}
+def _allocate(table: TensorDict, index: Tensor, jobs: list[int]) -> TensorDict | None:
+    rows, count = {}, index.shape[0]
     for key, column in table._tensordict.items():
-        if type(column) in PLAIN_TENSORS:
-            rows[key] = column.index_select(0, index.to(column.device) if column.is_cuda else index)
-        elif type(column) is not TensorDict or (nested := gather(column, index)) is None:
-            return None
-        else:
+        if type(column) not in PLAIN_TENSORS:
+            if type(column) is not TensorDict or (nested := _allocate(column, index, jobs)) is None:
+                return None
             rows[key] = nested
+        elif column.is_cpu and column.is_contiguous() and not column.requires_grad:
+            batch = rows[key] = torch.empty(
+                count, *column.shape[1:], dtype=column.dtype, device=CPU
+            )
+            jobs += column.data_ptr(), batch.data_ptr(), batch.nbytes // count
+        else:
+            rows[key] = column.index_select(0, index.to(column.device))
     size = table._batch_size
     size = index.shape if len(size) == 1 else index.shape + size[1:]
     return TensorDict._new_unsafe(rows, size, table._device, table._td_dim_names, nested=False)
+
+
+def gather(table: TensorDict, index: Tensor) -> TensorDict | None:
+    """`table[index]` for slots that were drawn, or None if it holds anything but tensors."""
+    jobs: list[int] = []
+    rows = _allocate(table, index, jobs)
+    if rows is not None and jobs:
+        copy_rows(np.array(jobs), table._batch_size[0], index.numpy(force=not index.is_cpu), False)
+    return rows
 
 
 def put(data: TensorDict, key: str, value: Tensor) -> Tensor:
@@ -105,20 +121,22 @@ def _name(path: tuple[str, ...], key: str) -> Any:
 
 def scatter(storage: TensorStorage, pairs: Pairs, slots: np.ndarray, single: bool) -> None:
     """`storage.set(slots, rows)`, from matched pairs. Slots are all different."""
-    first, last = int(slots[0]), int(slots[-1])
-    where: Any = first
-    if not single:
-        in_order = last - first + 1 == len(slots) and (
-            len(slots) < 3 or (np.diff(slots) == 1).all()
-        )
-        where = slice(first, last + 1) if in_order else torch.from_numpy(slots)
+    jobs: list[int] = []
+    count, last = len(slots), int(slots[-1])
     for column, value in pairs:
-        if value.requires_grad:
-            value = value.detach()
-        if type(where) is not Tensor:
-            column[where] = value
+        target, source = column.data_ptr(), value.data_ptr()
+        apart = not target <= source < target + column.nbytes  # Rows may be views of the storage.
+        if (
+            apart
+            and column.is_cpu
+            and value.is_cpu
+            and column.is_contiguous()
+            and value.is_contiguous()
+        ):
+            jobs += target, source, value.nbytes // count
         else:
-            column.index_copy_(0, where.to(column.device), value.to(column))
+            column[torch.from_numpy(slots)] = value.detach().to(column.device, copy=not apart)
+    copy_rows(np.array(jobs, np.int64), storage._storage._batch_size[0], slots, True)
     storage._len = max(storage._len, (last if single else int(slots.max())) + 1)
     storage._set_last_cursor(last)
     storage._last_cursor = last if single else torch.from_numpy(slots)

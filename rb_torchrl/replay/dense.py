@@ -128,6 +128,9 @@ class DenseStore(WeightStore):
                 self.count[span].add_(similar)
         return torch.cat(drawn), torch.cat(weights)
 
+    def fade_all(self, partition: int, decay: float) -> None:
+        self.offset[self._span(partition)].add_(decay)
+
     def fade_older(self, slot: int, decay: float, overlap: Overlap) -> None:
         """Add `decay` times their similarity to a row to the rows written before it."""
         row, partition = divmod(slot, self.partitions)

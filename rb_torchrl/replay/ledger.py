@@ -10,6 +10,7 @@ import torch
 from rb_torchrl.replay import cosine
 from rb_torchrl.replay.auto import Watch, outcomes
 from rb_torchrl.replay.dense import DenseStore, Overlap
+from rb_torchrl.replay.layout import After, describe
 from rb_torchrl.replay.redundancy import Redundancy
 from rb_torchrl.replay.rows import Field, Rows, stored
 from rb_torchrl.replay.sharing import Shareable
@@ -27,8 +28,9 @@ class Reading(NamedTuple):
 
     partitions: np.ndarray
     keys: np.ndarray | None  # None if the rows count alone.
-    watched_keys: np.ndarray | None
-    outcomes: Rows
+    watched_keys: np.ndarray | None  # None if nothing can be learned of a change.
+    layout: Any
+    alive: Any  # The tensors that the layout points into.
 
 
 class Ledger(Shareable):
@@ -57,17 +59,19 @@ class Ledger(Shareable):
 
     def select(self, data: Any) -> list[Field]:
         compared = self.grouping.select(data)
-        if self.auto and self.grouping.similarity != "none":
-            return compared + outcomes.select(data, self.grouping.in_keys)
-        return compared
+        return compared + outcomes(data, compared) if self.auto else compared
 
     def read(self, rows: Rows, partitions: np.ndarray) -> Reading:
-        count = sum(type(field.key) is not outcomes.Role for field in rows.fields)
-        compared = Rows(rows.fields[:count], *rows[1:])
-        keys = watched_keys = self.grouping.keys(compared, partitions)
-        if self.watched is not self.grouping and self.auto:
-            watched_keys = self.watched.keys(compared, partitions)
-        return Reading(partitions, keys, watched_keys, Rows(rows.fields[count:], *rows[1:]))
+        grouping, watched, found = self.grouping, self.watched, rows.fields
+        layout, copies = describe(rows, grouping.name) if found else (None, None)
+        compared = layout if found and type(found[0].key) is not After else None
+        keys = watched_keys = grouping.keys(rows, compared, partitions)
+        if not found or type(found[-1].key) is not After:
+            watched_keys = None
+        elif watched is not grouping and compared:
+            layout, copies = describe(rows, watched.name)
+            watched_keys = watched.keys(rows, layout, partitions)
+        return Reading(partitions, keys, watched_keys, layout, (found, copies))
 
     def _read_stored(self, storage: Any, slots: np.ndarray) -> list[tuple[np.ndarray, Reading]]:
         readings, start = [], 0
@@ -83,19 +87,22 @@ class Ledger(Shareable):
             self.record(storage, own, reading)
         self.review(storage)
 
-    def _fades(self, reading: Reading) -> np.ndarray:
-        if reading.watched_keys is None or not reading.outcomes.fields:
-            return np.zeros(len(reading.partitions))
-        return self.watch.fades(reading.outcomes, reading.watched_keys, reading.partitions)
+    def _watch(self, reading: Reading) -> tuple[np.ndarray, list[tuple[int, float]]]:
+        if reading.watched_keys is None:
+            return np.zeros(len(reading.partitions)), []
+        return self.watch.see(reading.layout, reading.watched_keys, reading.partitions)
 
     def record(self, storage: Any, slots: np.ndarray, reading: Reading) -> None:
-        store, fades = self.store, self._fades(reading)
+        store, (fades, sweeps) = self.store, self._watch(reading)
         keys = ALONE + slots if reading.keys is None else reading.keys
-        if self.watched is self.grouping:
-            store.write(slots, keys, fades)
-        else:
+        by_key, start = fades if self.watched is self.grouping else np.zeros(len(slots)), 0
+        for row, decay in sweeps:
+            store.write(slots[start:row], keys[start:row], by_key[start:row])
+            store.fade_all(reading.partitions[row], decay)
+            start = row
+        store.write(slots[start:], keys[start:], by_key[start:])
+        if by_key is not fades:
             assert isinstance(store, DenseStore)
-            store.write(slots, keys, np.zeros(len(slots)))
             for row in fades.nonzero()[0]:
                 store.fade_older(int(slots[row]), fades[row], self.overlap(storage))
         if self.redundancy:
@@ -111,7 +118,7 @@ class Ledger(Shareable):
             filled, writes = store.filled[partition], store.writes[partition]
             # At most once for each quarter of the rows, so a regrouping costs O(1) a write.
             self.next_review[partition] = writes + max(filled // 4, min(writes, 64), 1)
-            if filled and grouping.has_cells(partition):
+            if filled and grouping.coarse[partition].any():
                 # Steps of the golden ratio cannot fall in with a period of the data.
                 spread = np.arange(REVIEW_SAMPLE) * 0.6180339887498949 % 1 * filled
                 rows = np.unique(spread.astype(np.int64))
@@ -135,7 +142,7 @@ class Ledger(Shareable):
         alarms = self.watch.totals["alarms"][partition]
         self.watch.forget(partition)
         for _, reading in readings:
-            self._fades(reading)
+            self._watch(reading)
         self.watch.totals["alarms"][partition] = alarms
 
     def _oldest_first(self, partition: int) -> np.ndarray:
@@ -193,8 +200,7 @@ class Ledger(Shareable):
         return {
             "next_review": self.next_review,
             "coarse": grouping.coarse,
-            "state_cuts": grouping.state_cuts.view(np.float64),
-            "action_cuts": grouping.action_cuts.view(np.float64),
+            "cuts": grouping.cuts,
         }
 
     def track_redundancy(self) -> Redundancy:

@@ -1,7 +1,6 @@
 """Reading the keys that matter out of rows, wherever and however they are stored."""
 
 import hashlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase, is_tensor_collection
+from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torch.utils._pytree import tree_map
@@ -17,13 +16,12 @@ from torchrl.data import TensorStorage
 
 # Storage is read this many rows at a time, so that memory does not grow with its size.
 CHUNK = 16_384
-NOT_IN_NUMBA = (torch.float16, torch.bfloat16)
 
 
 class Field(NamedTuple):
     """One tensor of the rows, and the key that asked for it."""
 
-    key: NestedKey
+    key: Any
     values: Tensor
 
 
@@ -37,16 +35,6 @@ class Rows(NamedTuple):
     lead: int
     index: np.ndarray  # type: ignore[assignment]
     batch: Callable[[], Any]  # The whole rows, as the storage would return them.
-
-    def matrix(self, values: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """A field as a host matrix, and where the rows lie in it. A view where it can be."""
-        index, shape = self.index, values.shape
-        flat = (math.prod(shape[: self.lead]), math.prod(shape[self.lead :]))
-        if not values.is_cpu or values.dtype in NOT_IN_NUMBA or not values.is_contiguous():
-            values = values.reshape(flat)[torch.from_numpy(index)].contiguous()
-            values = values.float() if values.dtype in NOT_IN_NUMBA else values
-            return values.numpy(force=True), np.arange(len(index))
-        return (values.detach() if values.requires_grad else values).numpy().reshape(flat), index
 
 
 def _is_nested(value: Any) -> bool:
@@ -65,20 +53,23 @@ def _as_tensor(value: Any) -> Tensor:
     return torch.tensor(packed.reshape(array.shape))
 
 
-def fields(data: Any, key: NestedKey) -> list[Field]:
+def fields(data: Any, key: NestedKey, label: Any = None) -> list[Field]:
     """The tensors under a key, in a fixed order: none if the rows lack it."""
-    for name in (key,) if isinstance(key, str) else key:
-        if isinstance(data, TensorDictBase):
+    for name in (key,) if type(key) is str else key:
+        if type(data) is TensorDict:
+            data = data._tensordict.get(name)
+        elif isinstance(data, TensorDictBase):
             data = data._get_str(name, None)
         else:
             data = data.get(name, None) if _is_nested(data) else None
-    if isinstance(data, Tensor):
-        return [Field(key, data)]
     if data is None:
         return []
+    label = key if label is None else label
+    if isinstance(data, Tensor):
+        return [Field(label, data)]
     if _is_nested(data):
-        return [Field(key, f.values) for name in sorted(data.keys()) for f in fields(data, name)]
-    return [Field(key, _as_tensor(data))]
+        return [field for name in sorted(data.keys()) for field in fields(data, name, label)]
+    return [Field(label, _as_tensor(data))]
 
 
 def given(data: Any, single: bool, count: int, select: Select) -> Rows:

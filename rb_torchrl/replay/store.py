@@ -98,6 +98,10 @@ class WeightStore(Shareable, ABC):
         """Put new rows in slots, in order. Each first adds its `fade` to its group's decay."""
 
     @abstractmethod
+    def fade_all(self, partition: int, decay: float) -> None:
+        """Add the same decay to every row of a partition."""
+
+    @abstractmethod
     def draw(
         self, partitions: np.ndarray, uniforms: Tensor, fade: bool, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:

@@ -1,34 +1,48 @@
 """The state of the test for a change, for each partition."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
-from rb_torchrl.replay.auto import cusum, outcomes
-from rb_torchrl.replay.rows import Rows
+from rb_torchrl.replay.auto import alarms, cusum
+from rb_torchrl.replay.layout import After, last_name
+from rb_torchrl.replay.rows import Field, fields
 from rb_torchrl.replay.sharing import Shareable, zeros
 from rb_torchrl.replay.store import Snapshot
 
 # The most groups that are watched at once. The largest are kept.
 WATCHED = 8192
-# Of a large write, one row in STRIDE is tested, once its group is well known.
-LARGE_WRITE, STRIDE = 1024, 16
+REWARD = After(None)
+
+
+def outcomes(data: Any, causes: list[Field]) -> list[Field]:
+    """The fields that say what followed: the reward, and the next value of each state."""
+    found = fields(data, ("next", "reward"), REWARD) or fields(data, "reward", REWARD)
+    previous = None
+    for key, _ in causes:
+        if key != previous and last_name(key) != "action":
+            path, label = (key,) if isinstance(key, str) else key, After(key)
+            found += fields(data, ("next", *path), label) or fields(
+                data, (*path[:-1], f"next_{path[-1]}"), label
+            )
+        previous = key
+    return found
 
 
 class Watch(Shareable):
     def __init__(self, partitions: int, capacity: int) -> None:
         self.capacity = capacity
-        self.tags = zeros((partitions, WATCHED), cusum.TAG)
+        self.tags = zeros((partitions, WATCHED), alarms.TAG)
         self.entries = zeros((partitions, WATCHED), cusum.ENTRY)
-        self.totals = zeros((partitions,), cusum.TOTAL)
+        self.totals = zeros((partitions,), alarms.TOTAL)
 
-    def fades(self, rows: Rows, keys: np.ndarray, partitions: np.ndarray) -> np.ndarray:
-        """For each new row, the decay that it adds to the older rows of its group."""
-        stride = min(1 + len(keys) // len(self.totals) // LARGE_WRITE, STRIDE)
-        chosen = cusum.choose(self.tags, self.totals, keys, partitions, self.capacity, stride)
-        sketches = outcomes.sketch(rows._replace(index=rows.index[chosen[0]]))
-        return cusum.test(
-            self.tags, self.entries, self.totals, keys, partitions, self.capacity, chosen, sketches
-        )
+    def see(
+        self, layout: tuple[np.ndarray, ...], keys: np.ndarray, partitions: np.ndarray
+    ) -> tuple[np.ndarray, list[tuple[int, float]]]:
+        """The decay that each row adds to its group's older rows, and (row, decay) for all."""
+        state = self.tags, self.entries, self.totals, self.capacity
+        return alarms.watch(*state, layout, keys, partitions)
 
     def forget(self, partition: int) -> None:
         if self.totals["writes"][partition]:
@@ -54,7 +68,7 @@ class Watch(Shareable):
 
 
 def _unpack(snapshot: Snapshot) -> list[np.ndarray]:
-    kinds = {"ways": np.int64, "tags": cusum.TAG, "entries": cusum.ENTRY, "totals": cusum.TOTAL}
+    kinds = {"ways": np.int64, "tags": alarms.TAG, "entries": cusum.ENTRY, "totals": alarms.TOTAL}
     saved = {name: snapshot[f"watch_{name}"].numpy(force=True) for name in kinds}
     return [np.frombuffer(saved[name].tobytes(), kind) for name, kind in kinds.items()]
 

@@ -79,6 +79,10 @@ class TreeStore(WeightStore):
             self._trees, self._tables, self.filled, self.writes, self.written, slots, keys, fades
         )
 
+    def fade_all(self, partition: int, decay: float) -> None:
+        self._groups(partition)["offset"] += decay
+        self.tree.top["scale"][partition] -= decay  # So every mass stands.
+
     def draw(
         self, partitions: np.ndarray, uniforms: Tensor, fade: bool, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
