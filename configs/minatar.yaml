@@ -7,7 +7,7 @@ model:
     class_path: rb_torchrl.envs.GymTask
     init_args:
       id: MinAtar/Breakout-v1
-      max_steps: 500
+      max_episode_steps: 500
       wrappers:
         - class_path: rb_torchrl.envs.PermuteActions
           init_args: {after: 1000, order: [0, 2, 1]}

@@ -7,7 +7,7 @@ model:
     class_path: rb_torchrl.envs.GymTask
     init_args:
       id: CartPole-v1
-      max_steps: 100
+      max_episode_steps: 100
       options: {sutton_barto_reward: true}
       wrappers:
         - class_path: rb_torchrl.envs.PermuteActions

@@ -20,7 +20,7 @@ class _ForgetLastAction(gym.Wrapper):
         return self.env.reset(**kwargs)
 
 
-def make(id: str, max_steps: int | None, options: dict[str, Any]) -> gym.Env:
+def make(id: str, max_episode_steps: int | None, options: dict[str, Any]) -> gym.Env:
     """`gymnasium.make`, which also knows MinAtar's ids, and whose refusals name the argument."""
     minatar = id.startswith("MinAtar/")
     if minatar and "MinAtar/Breakout-v1" not in gym.registry:
@@ -30,7 +30,7 @@ def make(id: str, max_steps: int | None, options: dict[str, Any]) -> gym.Env:
             raise ValueError(f"id {id!r} needs MinAtar; {INSTALL.format('minatar')}") from None
         register_envs()
     try:
-        env = gym.make(id, max_steps, disable_env_checker=True, **options)
+        env = gym.make(id, max_episode_steps, disable_env_checker=True, **options)
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise ValueError(f"id {id!r} needs a package that is missing: {error}") from None
     except gym.error.Error as error:

@@ -24,7 +24,7 @@ class GymTask(ConfigurableEnv):
     Args:
         batch_size: The number of copies.
         id: The task's id. `module:id` first imports the module that registers it.
-        max_steps: The step at which an episode is truncated. By default, the task's own limit.
+        max_episode_steps: The step at which an episode is truncated, if not the task's own.
         options: Further arguments of `gymnasium.make`.
         wrappers: Gymnasium wrappers for each copy, the innermost first.
     """
@@ -35,18 +35,18 @@ class GymTask(ConfigurableEnv):
         self,
         batch_size: int = 1,
         id: str = "CartPole-v1",
-        max_steps: int | None = None,
+        max_episode_steps: int | None = None,
         options: dict[str, Any] | None = None,
         wrappers: list[Wrap] | None = None,
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-        if max_steps is not None and max_steps < 1:
-            raise ValueError(f"max_steps must be at least 1, got {max_steps}")
+        if max_episode_steps is not None and max_episode_steps < 1:
+            raise ValueError(f"max_episode_steps must be at least 1, got {max_episode_steps}")
         super().__init__(batch_size=torch.Size([batch_size]))
         self.copies = Copies(
             [
-                _prepare(make(id, max_steps, options or {}), wrappers or [])
+                _prepare(make(id, max_episode_steps, options or {}), wrappers or [])
                 for _ in range(batch_size)
             ]
         )
