@@ -66,10 +66,10 @@ def report(argv: list[str]) -> None:
         help="the last episode before the task changes: adds columns for before and after",
     )
     parser.add_argument(
-        "--unplayed-as",
+        "--diverged-as",
         type=float,
         metavar="SCORE",
-        help="the score of an episode that a stopped run never played (default: the worst played)",
+        help="the score of an episode that a diverged run never played (default: the worst played)",
     )
     parser.add_argument(
         "--out", type=Path, help="the folder to write to (default: report in the first path)"
@@ -82,7 +82,7 @@ def report(argv: list[str]) -> None:
     first = arguments.paths[0]
     out = arguments.out or (first.parent if first.is_file() else first) / "report"
     episodes = load_results(*arguments.paths)
-    print(write_report(episodes, out, arguments.metric, arguments.change, arguments.unplayed_as))
+    print(write_report(episodes, out, arguments.metric, arguments.change, arguments.diverged_as))
     print(f"Tables and plots are in {out}")
 
 

@@ -26,10 +26,10 @@ def write_report(
     out: Path,
     metric: str = "steps",
     change: int | None = None,
-    unplayed_as: float | None = None,
+    diverged_as: float | None = None,
 ) -> str:
     """Write the report on `episodes` into `out`, and return the table of each cell's best."""
-    episodes = fill_unplayed(episodes, metric, unplayed_as)
+    episodes = fill_unplayed(episodes, metric, diverged_as)
     runs = run_means(episodes, metric, change)
     summary = summarise(runs)
     conditions = condition_columns(episodes)

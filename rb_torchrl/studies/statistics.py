@@ -15,14 +15,17 @@ interquartile_mean = partial(stats.trim_mean, proportiontocut=0.25)
 
 
 def fill_unplayed(episodes: pd.DataFrame, metric: str, value: float | None = None) -> pd.DataFrame:
-    """Score the episodes that stopped runs never played: as `value`, or as the worst played.
+    """Score the episodes that stopped runs never played.
 
-    The new column `cut_short` marks the runs that a step limit stopped.
+    After divergence they count as `value`, by default the worst episode played. After a step
+    limit, which the new column `cut_short` marks, they count as the run's own mean.
     """
     if value is None:
         value = episodes[metric].max() if LOWER_IS_BETTER[metric] else episodes[metric].min()
     unplayed = episodes[metric].isna().groupby(episodes["run"]).transform("any")
-    return episodes.fillna({metric: value}).assign(cut_short=unplayed & ~episodes["diverged"])
+    own_mean = episodes.groupby("run")[metric].transform("mean")
+    scores = episodes[metric].fillna(own_mean.mask(episodes["diverged"], value))
+    return episodes.assign(**{metric: scores}, cut_short=unplayed & ~episodes["diverged"])
 
 
 def run_means(episodes: pd.DataFrame, metric: str, change: int | None = None) -> pd.DataFrame:

@@ -53,7 +53,7 @@ def test_the_interval_agrees_with_the_normal_one_on_normal_data():
     ("options", "mean"),
     [
         ([], (2 + 8 + 4 + 8 + 8 + 8) / 6),
-        (["--unplayed-as", "100"], (2 + 8 + 4 + 300) / 6),
+        (["--diverged-as", "100"], (2 + 8 + 4 + 300) / 6),
         (["--metric", "return"], (1 / 2 + 1 / 4 + 4 / 8) / 6),
     ],
 )
