@@ -13,12 +13,29 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorStorage
 
-from rb_torchrl.replay.addresses import copy_rows
+from rb_torchrl.jit import kernel
+from rb_torchrl.replay.spans import U1, copy_bytes, prefetch, span
 
 CPU = torch.device("cpu")
 PLAIN_STORAGES = (TensorStorage, LazyTensorStorage, LazyMemmapStorage)
 PLAIN_TENSORS = (Tensor, MemoryMappedTensor)
 Pairs = list[tuple[Tensor, Tensor]]
+
+
+@kernel
+def copy_rows(jobs: np.ndarray, length: int, slots: np.ndarray, into_slots: bool) -> None:
+    """Copy between batches and the `slots` of columns. A job is (column, batch, bytes a row)."""
+    for slot in slots:
+        if not 0 <= slot < length:
+            raise IndexError("the storage has fewer rows than its sampler or writer expects")
+    for job in range(0, len(jobs), 3):
+        column, batch, size = jobs[job], jobs[job + 1], jobs[job + 2]
+        for i in range(len(slots)):
+            prefetch(span(column, 0, U1), slots[min(i + 16, len(slots) - 1)] * size)
+            if into_slots:
+                copy_bytes(column + slots[i] * size, batch + i * size, size)
+            else:
+                copy_bytes(batch + i * size, column + slots[i] * size, size)
 
 
 def table_of(storage: Any) -> TensorDict | None:

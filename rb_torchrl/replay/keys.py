@@ -3,7 +3,6 @@
 import numpy as np
 
 from rb_torchrl.jit import inlined, kernel
-from rb_torchrl.replay.addresses import load
 from rb_torchrl.replay.layout import (
     CELLS,
     FLOAT64,
@@ -16,6 +15,7 @@ from rb_torchrl.replay.layout import (
     pooled_at,
     row_address,
 )
+from rb_torchrl.replay.spans import I8, span
 from rb_torchrl.streams import GOLDEN, mix
 
 CUTS = 8
@@ -30,7 +30,7 @@ def _digest(row: int, spec: np.record, field: int) -> tuple[np.uint64, bool]:
         value = number_at(row, spec.kind, column)
         if value != 0:  # So -0.0 equals 0.0, and one-hot rows are quick.
             if spec.kind == INT64:
-                bits = load(row + 8 * column, np.uint64)
+                bits = np.uint64(span(row, 0, I8)[column])
             else:
                 bits = np.float64(value if value == value else np.nan).view(np.uint64)
             fraction |= spec.kind <= FLOAT64 and abs(value - np.rint(value)) > 0

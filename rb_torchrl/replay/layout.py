@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rb_torchrl.jit import inlined
-from rb_torchrl.replay.addresses import load
 from rb_torchrl.replay.rows import Rows
+from rb_torchrl.replay.spans import F4, F8, I8, U1, span
 
 # The state is pooled into features 0 to 63, and the action into 64 to 127.
 GRID = 8
@@ -148,12 +148,12 @@ def row_address(layout: Layout, field: int, i: int) -> int:
 @inlined
 def number_at(row: int, kind: int, column: int) -> float:
     if kind == FLOAT32:
-        return np.float64(load(row + 4 * column, np.float32))
+        return np.float64(span(row, 0, F4)[column])
     if kind == UINT8:
-        return np.float64(load(row + column, np.uint8))
+        return np.float64(span(row, 0, U1)[column])
     if kind == INT64:
-        return np.float64(load(row + 8 * column, np.int64))
-    return load(row + 8 * column, np.float64)
+        return np.float64(span(row, 0, I8)[column])
+    return span(row, 0, F8)[column]
 
 
 @inlined

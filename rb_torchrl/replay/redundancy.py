@@ -8,7 +8,8 @@ import numpy as np
 
 from rb_torchrl.jit import kernel, routine
 from rb_torchrl.replay.sharing import Shareable, zeros
-from rb_torchrl.replay.table import Table, discard, find_or_add, tables
+from rb_torchrl.replay.spans import I4, I8, Span, places, span_of
+from rb_torchrl.replay.table import Table, discard, find_or_add, table_at, tables
 
 # A group's rows form a ring, so its newest is the one before its oldest.
 ROW = np.dtype(
@@ -24,7 +25,7 @@ def _precedes(first: np.record, second: np.record) -> bool:
 
 
 @routine
-def _sift(groups: np.ndarray, heap: np.ndarray, count: int, group: int) -> None:
+def _sift(groups: Span, heap: Span, count: int, group: int) -> None:
     """Move a group up or down the heap to where it belongs."""
     position = np.int64(groups[group].position)
     while True:
@@ -42,9 +43,7 @@ def _sift(groups: np.ndarray, heap: np.ndarray, count: int, group: int) -> None:
 
 
 @routine
-def _leave(
-    table: Table, rows: np.ndarray, groups: np.ndarray, heap: np.ndarray, tally: np.ndarray, at: int
-) -> None:
+def _leave(table: Table, rows: Span, groups: Span, heap: Span, tally: Span, at: int) -> None:
     row, index = rows[at], rows[at].group
     row.live = False
     rows[row.before].after, rows[row.after].before = row.after, row.before
@@ -62,12 +61,17 @@ def _leave(
     _sift(groups, heap, tally[GROUPS], index)
 
 
+@routine
+def _parts(own: np.ndarray) -> tuple[Span, ...]:
+    rows, groups = span_of(own, 4, ROW), span_of(own, 5, GROUP)
+    return table_at(own, 0), rows, groups, span_of(own, 6, I4), span_of(own, 7, I8)
+
+
 @kernel
-def _write(state: tuple[np.ndarray, ...], slots: np.ndarray, keys: np.ndarray) -> None:
+def _write(state: np.ndarray, slots: np.ndarray, keys: np.ndarray) -> None:
     for slot, key in zip(slots, keys):  # noqa: B905
-        at, p = divmod(slot, len(state[0]))
-        table = Table(state[0][p], state[1][p], state[2][p], state[3][p])
-        rows, groups, heap, tally = state[4][p], state[5][p], state[6][p], state[7][p]
+        at, p = divmod(slot, len(state))
+        table, rows, groups, heap, tally = _parts(state[p])
         if rows[at].live:
             _leave(table, rows, groups, heap, tally, at)
         index, born = find_or_add(table, key)
@@ -86,13 +90,13 @@ def _write(state: tuple[np.ndarray, ...], slots: np.ndarray, keys: np.ndarray) -
 
 
 @kernel
-def _evict(state: tuple[np.ndarray, ...], partitions: np.ndarray) -> np.ndarray:
+def _evict(state: np.ndarray, partitions: np.ndarray) -> np.ndarray:
     slots = np.empty_like(partitions)
     for i, p in enumerate(partitions):
-        table = Table(state[0][p], state[1][p], state[2][p], state[3][p])
-        at = state[5][p][state[6][p, 0]].oldest
-        _leave(table, state[4][p], state[5][p], state[6][p], state[7][p], at)
-        slots[i] = at * len(state[0]) + p
+        table, rows, groups, heap, tally = _parts(state[p])
+        at = groups[heap[0]].oldest
+        _leave(table, rows, groups, heap, tally, at)
+        slots[i] = at * len(state) + p
     return slots
 
 
@@ -105,18 +109,20 @@ class Redundancy(Shareable):
         self.groups = zeros((partitions, capacity), GROUP)
         self.heap = zeros((partitions, capacity), "i4")
         self.counts = zeros((partitions, 2), "i8")
+        self._bind()
 
-    def _state(self) -> tuple[np.ndarray, ...]:
-        return tuple(getattr(self, name) for name in self.NAMES)
+    def _bind(self) -> None:
+        # In a tuple, so that it is not shared: each process has its own addresses.
+        self._places = (places(*(getattr(self, name) for name in self.NAMES)),)
 
     def write(self, slots: np.ndarray, keys: np.ndarray) -> None:
-        _write(self._state(), slots, keys)
+        _write(*self._places, slots, keys)
 
     def evict(self, partitions: np.ndarray) -> np.ndarray:
         """A different slot for each entry of `partitions`. The caller must write them all."""
-        return _evict(self._state(), partitions)
+        return _evict(*self._places, partitions)
 
     def clear(self, partition: int) -> None:
         if self.counts[partition, WRITES]:
-            for array in self._state():
-                array[partition] = 0
+            for name in self.NAMES:
+                getattr(self, name)[partition] = 0

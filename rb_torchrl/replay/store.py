@@ -105,11 +105,17 @@ class WeightStore(Shareable, ABC):
     def draw(
         self, partitions: np.ndarray, uniforms: Tensor, fade: bool, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """Slots and importance weights: an equal share of `uniforms` for each partition."""
+        """Slots and importance weights: an equal share of `uniforms` for each partition.
+
+        `uniforms` is float64 and contiguous.
+        """
 
     @abstractmethod
     def update(self, slots: Tensor, priorities: Tensor, stamps: Tensor | None) -> None:
-        """Set all priorities or none. Skip slot -1, and slots written since their `stamps`."""
+        """Set all priorities or none. Skip slot -1, and slots written since their `stamps`.
+
+        Slots are int64 and priorities float32 or float64, both of shape [n].
+        """
 
     @abstractmethod
     def assign(self, name: str, values: np.ndarray) -> None:

@@ -1,11 +1,12 @@
 """A hash table that gives each live 64-bit key a small id, and reuses the ids of dead ones."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rb_torchrl.jit import inlined
 from rb_torchrl.replay.sharing import zeros
+from rb_torchrl.replay.spans import I4, span_of
 from rb_torchrl.streams import GOLDEN
 
 ENTRY = np.dtype([("key", "i8"), ("next", "i4")])
@@ -13,12 +14,12 @@ TALLY = np.dtype([("issued", "i8"), ("free", "i8")])
 
 
 class Table(NamedTuple):
-    """Chains hold id + 1, so that zeros are an empty table."""
+    """Spans in kernels, stacked arrays outside. Chains hold id + 1, so zeros are an empty table."""
 
-    buckets: np.ndarray
-    entries: np.ndarray  # by id
-    free_ids: np.ndarray  # a stack
-    tally: np.ndarray  # one record
+    buckets: Any
+    entries: Any  # by id
+    free_ids: Any  # a stack
+    tally: Any  # one record
 
 
 def tables(partitions: int, capacity: int) -> Table:
@@ -26,6 +27,14 @@ def tables(partitions: int, capacity: int) -> Table:
     shape = (partitions, capacity)
     return Table(
         zeros(shape, "i4"), zeros(shape, ENTRY), zeros(shape, "i4"), zeros((partitions, 1), TALLY)
+    )
+
+
+@inlined
+def table_at(places: np.ndarray, first: int) -> Table:
+    buckets, entries = span_of(places, first, I4), span_of(places, first + 1, ENTRY)
+    return Table(
+        buckets, entries, span_of(places, first + 2, I4), span_of(places, first + 3, TALLY)
     )
 
 

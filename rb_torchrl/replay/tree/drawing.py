@@ -3,9 +3,12 @@
 Draws go down together, a level at a time, so that their cache misses overlap.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from rb_torchrl.jit import inlined, prefetch, routine
+from rb_torchrl.jit import inlined, routine
+from rb_torchrl.replay.spans import F8, I8, Span, prefetch, span
 from rb_torchrl.replay.store import ALMOST_ONE
 from rb_torchrl.replay.tree.sums import (
     Tree,
@@ -18,12 +21,36 @@ from rb_torchrl.replay.tree.sums import (
 from rb_torchrl.streams import GOLDEN, mix, unit_interval
 
 LANES = 128
-# The rows of the scratch arrays.
-FRACTION, PREFIX, BUSY, LINK, PENDING, CANDIDATE = 0, 1, 0, 1, 2, 3
+SCRATCH = 6 * LANES
+
+
+class Lanes(NamedTuple):
+    """Room for the draws that are on their way down."""
+
+    fractions: Span  # How far into its node's total each one is.
+    prefix: Span
+    busy: Span  # The lanes that have yet to reach a row.
+    links: Span
+    pending: Span  # The draws that have yet to be accepted.
+    rows: Span
 
 
 @inlined
-def _pick(mass: np.ndarray, width: int, fraction: float, prefix: np.ndarray) -> tuple[int, float]:
+def lanes_at(address: int) -> Lanes:
+    """Lanes in SCRATCH eight-byte numbers at an address."""
+    step = 8 * LANES
+    return Lanes(
+        span(address, LANES, F8),
+        span(address + step, LANES, F8),
+        span(address + 2 * step, LANES, I8),
+        span(address + 3 * step, LANES, I8),
+        span(address + 4 * step, LANES, I8),
+        span(address + 5 * step, LANES, I8),
+    )
+
+
+@inlined
+def _pick(mass: np.ndarray, width: int, fraction: float, prefix: Span) -> tuple[int, float]:
     """The child in which `fraction` of the total falls, and how far into it. Never an empty one."""
     running = 0.0
     for child in range(width):
@@ -34,8 +61,7 @@ def _pick(mass: np.ndarray, width: int, fraction: float, prefix: np.ndarray) -> 
     for child in range(width - 1):
         running += mass[child]
         chosen += running <= target
-    at = np.uint64(chosen)
-    return chosen, (target - prefix[at]) / mass[at]
+    return chosen, (target - prefix[chosen]) / mass[chosen & 7]
 
 
 @inlined
@@ -45,7 +71,7 @@ def _fork(tree: Tree) -> int:
     while position < tree.head[0].first_leaf:
         live, only = 0, 0
         for child in range(8):
-            if tree.top_mass[position, child] > 0:
+            if tree.top_mass[position].mass[child] > 0:
                 live, only = live + 1, child
         if live != 1:
             break
@@ -54,41 +80,41 @@ def _fork(tree: Tree) -> int:
 
 
 @routine
-def _descend(tree: Tree, rows: np.ndarray, floats: np.ndarray, ints: np.ndarray) -> None:
-    """Turn the numbers in `floats[FRACTION]` into rows, drawn by their weights without a floor."""
-    fractions, prefix, busy, links = floats[FRACTION], floats[PREFIX], ints[BUSY], ints[LINK]
+def _descend(tree: Tree, lanes: Lanes, count: int) -> None:
+    """Turn the lanes' fractions into rows, drawn by their weights without a floor."""
+    fractions, prefix, busy, links = lanes.fractions, lanes.prefix, lanes.busy, lanes.links
     first_leaf, level = tree.head[0].first_leaf, _fork(tree)
-    for lane in range(len(rows)):
+    for lane in range(count):
         links[lane] = level
     while level < first_leaf:
         level = 8 * level + 1
-        for lane in range(len(rows)):
-            node = np.uint64(links[lane])
-            child, fractions[lane] = _pick(tree.top_mass[node], 8, fractions[lane], prefix)
-            links[lane] = 8 * links[lane] + 1 + child
+        for lane in range(count):
+            mass = tree.top_mass[links[lane]].mass
+            child, fractions[lane] = _pick(mass, 8, fractions[lane], prefix)
+            link = links[lane] = 8 * links[lane] + 1 + child
             if level < first_leaf:
-                prefetch(tree.top_mass, links[lane])
+                prefetch(tree.top_mass, link)
             else:
-                prefetch(tree.groups, links[lane] - first_leaf)
-    count = 0
-    for lane in range(len(rows)):
-        link = links[lane] = tree.groups[np.uint64(links[lane] - first_leaf)].link
+                prefetch(tree.groups, link - first_leaf)
+    left = 0
+    for lane in range(count):
+        link = links[lane] = tree.groups[links[lane] - first_leaf].link
         prefetch(tree.nodes, max(link, 0))
-        busy[np.uint64(count)] = lane
-        count += link > 0
-    while count:
-        lanes, count = count, 0
-        for entry in range(lanes):
-            at = np.uint64(busy[entry])
-            below = tree.nodes[np.uint64(links[at])]
-            child, fractions[at] = _pick(below.mass, 4, fractions[at], prefix)
-            link = links[at] = below.links[np.uint64(child)]
+        busy[left] = lane
+        left += link > 0
+    while left:
+        going, left = left, 0
+        for entry in range(going):
+            lane = busy[entry]
+            node = tree.nodes[links[lane]]
+            child, fractions[lane] = _pick(node.mass, 4, fractions[lane], prefix)
+            link = links[lane] = node.links[child & 3]
             prefetch(tree.nodes, max(link, 0))
-            busy[np.uint64(count)] = at
-            count += link > 0
-    for lane in range(len(rows)):
-        rows[lane] = ~links[lane]
-        prefetch(tree.rows, rows[lane])
+            busy[left] = lane
+            left += link > 0
+    for lane in range(count):
+        lanes.rows[lane] = ~links[lane]
+        prefetch(tree.rows, ~links[lane])
 
 
 @inlined
@@ -104,32 +130,31 @@ def _extra_uniform(uniform: float, number: int) -> float:
 @routine
 def _descend_with_floor(
     tree: Tree,
+    lanes: Lanes,
     filled: int,
     log_floor: float,
-    uniforms: np.ndarray,
+    uniforms: Span,
+    start: int,
     rows: np.ndarray,
-    floats: np.ndarray,
-    ints: np.ndarray,
 ) -> None:
     """Propose by weight + floor and accept with max / sum: exact, and at least half pass."""
     log_total = np.log(top_total(tree, 0)) + tree.top[0].scale
     floor_share = 1 / (1 + np.exp(log_total - log_floor - np.log(filled)))
-    pending, count, number = ints[PENDING], len(rows), 0
+    pending, count, number = lanes.pending, min(LANES, len(rows) - start), 0
     for lane in range(count):
-        pending[lane] = lane
+        pending[lane] = start + lane
     while count:
-        candidates = ints[CANDIDATE, :count]
-        for entry in range(count):
-            floats[FRACTION, entry] = _extra_uniform(uniforms[pending[entry]], number)
-        _descend(tree, candidates, floats, ints)
-        count = 0
-        for entry in range(len(candidates)):
-            lane, row = pending[entry], candidates[entry]
-            if _extra_uniform(uniforms[lane], number + 1) < floor_share:
-                row = int(min(_extra_uniform(uniforms[lane], number + 2), ALMOST_ONE) * filled)
+        for lane in range(count):
+            lanes.fractions[lane] = _extra_uniform(uniforms[pending[lane]], number)
+        _descend(tree, lanes, count)
+        proposed, count = count, 0
+        for lane in range(proposed):
+            i, row = pending[lane], lanes.rows[lane]
+            if _extra_uniform(uniforms[i], number + 1) < floor_share:
+                row = int(min(_extra_uniform(uniforms[i], number + 2), ALMOST_ONE) * filled)
             gap = abs(log_priority(tree, row) - _row_decay(tree, row) - log_floor)
-            rows[lane], pending[count] = row, lane
-            count += _extra_uniform(uniforms[lane], number + 3) * (1 + np.exp(-gap)) > 1
+            rows[i], pending[count] = row, i
+            count += _extra_uniform(uniforms[i], number + 3) * (1 + np.exp(-gap)) > 1
         number += 4
 
 
@@ -138,27 +163,26 @@ def draw(
     tree: Tree,
     rule: np.record,
     filled: int,
-    uniforms: np.ndarray,
+    uniforms: Span,
     rows: np.ndarray,
     logs: np.ndarray,
-    floats: np.ndarray,
-    ints: np.ndarray,
+    lanes: Lanes,
 ) -> None:
     """Fill `rows` with draws, and `logs` with their log Q but for a common term."""
     log_floor, common = np.log(rule.min_weight), 0.0
     for start in range(0, len(rows), LANES):
-        stop = min(start + LANES, len(rows))
+        count = min(LANES, len(rows) - start)
         if rule.min_weight:
-            chunk = uniforms[start:stop]
-            _descend_with_floor(tree, filled, log_floor, chunk, rows[start:stop], floats, ints)
+            _descend_with_floor(tree, lanes, filled, log_floor, uniforms, start, rows)
         else:
-            for i in range(start, stop):
-                floats[FRACTION, i - start] = uniforms[i]
-            _descend(tree, rows[start:stop], floats, ints)
+            for lane in range(count):
+                lanes.fractions[lane] = uniforms[start + lane]
+            _descend(tree, lanes, count)
+            for lane in range(count):
+                rows[start + lane] = lanes.rows[lane]
             if rule.full_importance:
                 common = _row_decay(tree, rows[0])
-        for i in range(start, stop):
-            prefetch(tree.groups, tree.rows[rows[i]].group)
+        for i in range(start, start + count):
             decay = _row_decay(tree, rows[i]) - common if rule.full_importance else 0.0
             logs[i] = max(log_priority(tree, rows[i]) - decay, log_floor)
 

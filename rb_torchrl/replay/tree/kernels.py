@@ -1,96 +1,94 @@
-"""The calls that Python makes: each handles a whole batch, over stacked partitions."""
+"""The calls that Python makes: each handles a whole batch, over stacked partitions.
+
+`places` is `spans.places` of a Tree's arrays, then a Table's, then the rule, filled and writes.
+"""
 
 import numpy as np
 
-from rb_torchrl.jit import kernel, prefetch, routine
-from rb_torchrl.replay.table import Table
+from rb_torchrl.jit import inlined, kernel, routine
+from rb_torchrl.replay.spans import F4, F8, I8, Span, prefetch, span, span_of
+from rb_torchrl.replay.store import RULE
+from rb_torchrl.replay.table import Table, table_at
 from rb_torchrl.replay.tree import drawing, membership
-from rb_torchrl.replay.tree.sums import LOOKAHEAD, Tree, prefetch_leaf, refresh_row, settle
+from rb_torchrl.replay.tree.sums import LOOKAHEAD, Tree, prefetch_leaf, refresh_row, settle, tree_at
+
+TABLE = len(Tree._fields)
+RULES, FILLED, WRITES = (TABLE + len(Table._fields) + offset for offset in range(3))
 
 
-@kernel
-def _tree_of(stack: tuple[np.ndarray, ...], p: int) -> Tree:
-    a, b, c, d, e, f, g, h = stack
-    return Tree(a[p], b[p], c[p], d[p], e[p], f[p], g[p], h[p])
+@inlined
+def _split(slot: int, partitions: int) -> tuple[int, int]:
+    return (slot, 0) if partitions == 1 else divmod(slot, partitions)
 
 
-@routine
-def _stretch_end(slots: np.ndarray, start: int, partitions: int) -> int:
-    """Where the stretch of slots that are in the same partition as `slots[start]` ends."""
-    if partitions == 1:
-        return len(slots)
-    stop = start + 1
-    while stop < len(slots) and slots[stop] % partitions == slots[start] % partitions:
-        stop += 1
-    return stop
+@inlined
+def _stretch(slots: Span, start: int, partitions: int, rows: Span) -> tuple[int, int]:
+    """The partition of `slots[start]`, and how many from there on are in it. Fills their `rows`."""
+    partition, count = _split(slots[start], partitions)[1], 0
+    while start + count < len(slots):
+        rows[count], own = _split(slots[start + count], partitions)
+        if own != partition:
+            break
+        count += 1
+    return partition, count
 
 
 @kernel
 def write(
-    stack: tuple[np.ndarray, ...],
-    tables: tuple[np.ndarray, ...],
-    filled: np.ndarray,
-    writes: np.ndarray,
-    written: np.ndarray,
-    slots: np.ndarray,
-    keys: np.ndarray,
-    fades: np.ndarray,
+    places: np.ndarray, written: np.ndarray, slots: np.ndarray, keys: np.ndarray, fades: np.ndarray
 ) -> None:
-    partitions, start = len(filled), 0
-    rows = slots if partitions == 1 else slots // partitions
+    scratch, start = np.empty(len(slots), np.int64), 0
     while start < len(slots):
-        stop, p = _stretch_end(slots, start, partitions), slots[start] % partitions
-        tree, table = (
-            _tree_of(stack, p),
-            Table(tables[0][p], tables[1][p], tables[2][p], tables[3][p]),
-        )
-        span = slice(start, stop)
-        filled[p] += membership.write(tree, table, rows[span], keys[span], fades[span])
+        all_slots = span(slots.ctypes.data, len(slots), I8)
+        p, count = _stretch(all_slots, start, len(places), span(scratch.ctypes.data, 0, I8))
+        tree, table, own = tree_at(places[p]), table_at(places[p], TABLE), slice(start, None)
+        added = membership.write(tree, table, scratch[:count], keys[own], fades[own])
         settle(tree)
-        for slot in slots[span]:
-            writes[p] += 1
-            written[slot] = writes[p]
-        start = stop
+        span_of(places[p], FILLED, I8)[0] += added
+        writes = span_of(places[p], WRITES, I8)
+        for i in range(count):
+            written[all_slots[start + i]] = writes[0] + i + 1
+        writes[0] += count
+        start += count
 
 
 @kernel
 def draw(
-    stack: tuple[np.ndarray, ...],
-    rule: np.ndarray,
-    filled: np.ndarray,
+    places: np.ndarray,
     partitions: np.ndarray,
-    uniforms: np.ndarray,
+    uniforms: int,
     fade: bool,
     slots: np.ndarray,
     weights: np.ndarray,
 ) -> None:
-    share, tiny = len(uniforms) // len(partitions), np.finfo(weights.dtype).tiny
-    floats, ints = np.empty((2, drawing.LANES)), np.empty((4, drawing.LANES), np.int64)
-    logs = np.empty(share)
+    """`uniforms` is the address of a float64 for each slot."""
+    share, tiny = len(slots) // len(partitions), np.finfo(weights.dtype).tiny
+    scratch = np.empty(drawing.SCRATCH + share)
+    lanes, logs = drawing.lanes_at(scratch.ctypes.data), scratch[drawing.SCRATCH :]
     for number, p in enumerate(partitions):
-        tree, start = _tree_of(stack, p), number * share
-        rows = slots[start : start + share]
+        tree, start = tree_at(places[p]), number * share
+        rule, filled = span_of(places[p], RULES, RULE)[0], span_of(places[p], FILLED, I8)[0]
+        rows, numbers = slots[start : start + share], span(uniforms + 8 * start, share, F8)
         settle(tree)  # Fades wait for the next update, which mostly walks the same paths.
-        drawing.draw(
-            tree, rule[p], filled[p], uniforms[start : start + share], rows, logs, floats, ints
-        )
+        drawing.draw(tree, rule, filled, numbers, rows, logs, lanes)
         if fade:
             drawing.fade(tree, rows)
         lowest = np.inf
         for value in logs:
             lowest = min(lowest, value)
         for i in range(share):
-            weights[start + i] = max(np.exp((lowest - logs[i]) * rule[p].beta), tiny)
-            rows[i] = rows[i] * len(filled) + p
+            weights[start + i] = max(np.exp((lowest - logs[i]) * rule.beta), tiny)
+            rows[i] = rows[i] * len(places) + p
 
 
 @routine
 def _set_priorities(tree: Tree, rows: np.ndarray, priorities: np.ndarray) -> None:
-    for i in range(len(rows)):
+    for i in range(-2 * LOOKAHEAD, len(rows)):
         if i + 2 * LOOKAHEAD < len(rows):
             prefetch(tree.rows, rows[i + 2 * LOOKAHEAD])
-            prefetch_leaf(tree, rows[i + LOOKAHEAD])
-        if rows[i] >= 0:
+        if 0 <= i + LOOKAHEAD < len(rows):
+            prefetch_leaf(tree, max(rows[i + LOOKAHEAD], 0))
+        if i >= 0 and rows[i] >= 0:
             tree.rows[rows[i]].priority = priorities[i]
             tree.head[0].max_priority = max(tree.head[0].max_priority, priorities[i])
             refresh_row(tree, rows[i])
@@ -98,27 +96,30 @@ def _set_priorities(tree: Tree, rows: np.ndarray, priorities: np.ndarray) -> Non
 
 
 @kernel
-def update(
-    stack: tuple[np.ndarray, ...], filled: np.ndarray, slots: np.ndarray, priorities: np.ndarray
-) -> int:
-    """Apply every priority and return -1, or apply none and return a bad one's position."""
-    partitions, start = len(filled), 0
-    rows = slots if partitions == 1 else slots // partitions
-    for i, slot in enumerate(slots):
-        inside = 0 <= rows[i] < filled[slot - rows[i] * partitions]
-        if slot != -1 and not (inside and 0 <= priorities[i] < np.inf):
+def update(places: np.ndarray, count: int, slots_at: int, priorities_at: int, single: bool) -> int:
+    """Apply every priority and return -1, or apply none and return a bad one's position.
+
+    The addresses are of int64 slots, and of priorities in `single` or double precision.
+    """
+    slots, start = span(slots_at, count, I8), 0
+    singles, doubles = span(priorities_at, count, F4), span(priorities_at, count, F8)
+    rows, priorities = np.empty(count, np.int64), np.empty(count)
+    for i in range(count):
+        priorities[i] = singles[i] if single else doubles[i]
+        row, p = _split(slots[i], len(places))
+        inside = 0 <= row < span(places[p, FILLED, 0], 1, I8)[0]
+        if slots[i] != -1 and not (inside and 0 <= priorities[i] < np.inf):
             return i
-    while start < len(slots):
-        stop = _stretch_end(slots, start, partitions)
-        tree = _tree_of(stack, slots[start] % partitions)
-        _set_priorities(tree, rows[start:stop], priorities[start:stop])
-        start = stop
+    while start < count:
+        p, length = _stretch(slots, start, len(places), span(rows.ctypes.data, 0, I8))
+        _set_priorities(tree_at(places[p]), rows[:length], priorities[start:])
+        start += length
     return -1
 
 
 @kernel
-def ranks(stack: tuple[np.ndarray, ...], partition: int, filled: int) -> np.ndarray:
-    tree, result = _tree_of(stack, partition), np.empty(filled, np.int32)
+def ranks(places: np.ndarray, filled: int) -> np.ndarray:
+    tree, result = tree_at(places), np.empty(filled, np.int32)
     for row in range(filled):
         result[row] = membership.rank(tree, row)
     return result

@@ -5,8 +5,10 @@ whose next n are rows. A group of one row has no node. Only rows move, never sub
 """
 
 import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros
 
-from rb_torchrl.jit import inlined, prefetch, routine
+from rb_torchrl.jit import inlined, routine
+from rb_torchrl.replay.spans import prefetch
 from rb_torchrl.replay.table import Table, bucket_of, discard, find_or_add
 from rb_torchrl.replay.tree.sums import (
     Tree,
@@ -18,15 +20,14 @@ from rb_torchrl.replay.tree.sums import (
 )
 
 CHUNK = 32
+SMALL_GROUP = 64
 
 
 @inlined
 def _place_at(tree: Tree, group: int, position: int) -> int:
     """The place of a heap position. Its offset in its level, in base 4, spells the way down."""
-    shift, offset = 0, position
-    while offset >= 1 << shift:
-        offset -= 1 << shift
-        shift += 2
+    shift = (63 - leading_zeros(np.int64(3 * position + 1))) & ~1
+    offset = position - (0x5555555555555555 & ((1 << shift) - 1))
     place, link = ~group, tree.groups[group].link
     while shift:
         shift -= 2
@@ -140,6 +141,12 @@ def _prefetch_chunk(tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray
         prefetch(table.entries, table.entries[new].next - 1)
         prefetch(tree.nodes, max(tree.groups[old].link, 0))
         prefetch(tree.nodes, max(tree.groups[new].link, 0))
+    for i in range(len(rows)):
+        old, new = tree.rows[rows[i]].group, max(table.buckets[bucket_of(table, keys[i])] - 1, 0)
+        for group in (old + 0, new):
+            size = tree.groups[group].size
+            if 4 < size <= SMALL_GROUP:  # The last node of a large one is in the cache already.
+                prefetch(tree.nodes, _place_at(tree, group, _last_position(size)) >> 2)
 
 
 @routine

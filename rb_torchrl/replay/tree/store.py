@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rb_torchrl.replay.sharing import zeros
+from rb_torchrl.replay.spans import places
 from rb_torchrl.replay.store import COLUMNS, Snapshot, WeightStore, bad_update
 from rb_torchrl.replay.table import Table, tables
 from rb_torchrl.replay.tree import kernels
@@ -28,11 +29,12 @@ class TreeStore(WeightStore):
     def _bind(self) -> None:
         self.tree = Tree(*(getattr(self, name) for name in Tree._fields))
         self.table = Table(*(getattr(self, name) for name in Table._fields))
-        # Numba takes a plain tuple faster than a named one.
-        self._trees, self._tables = tuple(self.tree), tuple(self.table)
+        counters = (array[:, None] for array in (self.rule, self.filled, self.writes))
+        # In a tuple, so that it is not shared: each process has its own addresses.
+        self._places = (places(*self.tree, *self.table, *counters),)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(("tree", "table", "_trees", "_tables"))
+        return super().__getstate__() | dict.fromkeys(("tree", "table", "_places"))
 
     def _rows(self, partition: int) -> np.ndarray:
         return self.tree.rows[partition, : self.filled[partition]]
@@ -75,9 +77,7 @@ class TreeStore(WeightStore):
         self._write(slots, keys, fades)
 
     def _write(self, slots: np.ndarray, keys: np.ndarray, fades: np.ndarray) -> None:
-        kernels.write(
-            self._trees, self._tables, self.filled, self.writes, self.written, slots, keys, fades
-        )
+        kernels.write(*self._places, self.written, np.ascontiguousarray(slots), keys, fades)
 
     def fade_all(self, partition: int, decay: float) -> None:
         self._groups(partition)["offset"] += decay
@@ -86,29 +86,37 @@ class TreeStore(WeightStore):
     def draw(
         self, partitions: np.ndarray, uniforms: Tensor, fade: bool, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        numbers = (uniforms if uniforms.is_cpu else uniforms.cpu()).numpy()
-        slots = np.empty(len(numbers), np.int64)
-        weights = np.empty(len(numbers), np.float32 if dtype is torch.float32 else np.float64)
-        kernels.draw(self._trees, self.rule, self.filled, partitions, numbers, fade, slots, weights)
+        uniforms = uniforms if uniforms.is_cpu else uniforms.cpu()
+        count, single = uniforms.shape[0], dtype is torch.float32
+        slots, weights = np.empty(count, np.int64), np.empty(count, "f4" if single else "f8")
+        kernels.draw(self._places[0], partitions, uniforms.data_ptr(), fade, slots, weights)
         return torch.from_numpy(slots), torch.from_numpy(weights)
 
     def update(self, slots: Tensor, priorities: Tensor, stamps: Tensor | None) -> None:
-        index = np.ascontiguousarray(slots.numpy(force=True))
-        values = priorities.numpy(force=True).astype(np.float64)
+        if not (slots.is_cpu and priorities.is_cpu):
+            slots, priorities = slots.cpu(), priorities.cpu()
         if stamps is not None:
+            index = slots.numpy()
             late = self.written.take(index, mode="clip") != stamps.numpy(force=True)
             if late.any():
-                index = np.where(late & (index >= 0) & (index < len(self.written)), -1, index)
-        position = kernels.update(self._trees, self.filled, index, values)
-        if position >= 0:
-            raise bad_update(index, values, position)
+                late &= (index >= 0) & (index < len(self.written))
+                slots = torch.from_numpy(np.where(late, -1, index))
+        self._update(slots.contiguous(), priorities.contiguous())
         if self.maxima:
-            self._track_maxima(index, values)
+            self._track_maxima(slots.numpy().copy(), priorities.numpy().astype(np.float64))
+
+    def _update(self, slots: Tensor, priorities: Tensor) -> None:
+        addresses, single = (
+            (slots.data_ptr(), priorities.data_ptr()),
+            priorities.dtype is torch.float32,
+        )
+        position = kernels.update(self._places[0], slots.shape[0], *addresses, single)
+        if position >= 0:
+            raise bad_update(slots.numpy(), priorities.numpy(), position)
 
     def _refresh(self, partition: int) -> None:
         """Recompute every mass of a partition from its rows."""
-        priorities = self._rows(partition)["priority"].copy()
-        kernels.update(self._trees, self.filled, self.slots(partition), priorities)
+        self._update(torch.from_numpy(self.slots(partition)), self.column("priority", partition))
 
     def assign(self, name: str, values: np.ndarray) -> None:
         changed = np.flatnonzero(self.rule[name] != values)
@@ -129,7 +137,7 @@ class TreeStore(WeightStore):
             "max_priority": self.max_priority(partition),
             "tree_group": rows["group"],
             "tree_stamp": rows["stamp"],
-            "tree_rank": kernels.ranks(self._trees, partition, len(rows)),
+            "tree_rank": kernels.ranks(self._places[0][partition], len(rows)),
             "tree_group_count": groups["count"],
             "tree_group_offset": groups["offset"],
             "tree_free_groups": self.table.free_ids[partition, :free],

@@ -10,12 +10,13 @@ its source, never adjusted, so sums cannot drift and one that underflowed comes 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rb_torchrl.jit import inlined, prefetch, routine
+from rb_torchrl.jit import inlined, routine
 from rb_torchrl.replay.sharing import zeros
+from rb_torchrl.replay.spans import I4, prefetch, span_of
 from rb_torchrl.replay.store import LARGEST_TAU, SMALLEST_PRIORITY
 
 RANGE = 1e100
@@ -33,6 +34,7 @@ GROUP = np.dtype([("count", "i8"), ("offset", "f8"), ("link", "i4"), ("size", "i
 NODE = np.dtype(
     [("mass", "f8", 4), ("links", "i4", 4), ("scale", "f8"), ("place", "i4"), ("queued", "i4")]
 )
+TOP_MASS = np.dtype([("mass", "f8", 8)])
 TOP = np.dtype([("scale", "f8"), ("queued", "i4")])
 HEAD = np.dtype(
     [(name, "f8") for name in ("alpha", "eps", "tau", "max_priority")]
@@ -41,16 +43,19 @@ HEAD = np.dtype(
 
 
 class Tree(NamedTuple):
-    """One partition. The top tree is an 8-ary heap with group `g` at `first_leaf + g`."""
+    """One partition's spans in kernels, and all partitions' stacked arrays outside.
 
-    head: np.ndarray  # one record
-    rows: np.ndarray
-    groups: np.ndarray
-    nodes: np.ndarray
-    queue: np.ndarray  # nodes whose totals have changed
-    top_mass: np.ndarray
-    top: np.ndarray
-    top_queue: np.ndarray
+    The top tree is an 8-ary heap with group `g` at `first_leaf + g`.
+    """
+
+    head: Any  # one record
+    rows: Any
+    groups: Any
+    nodes: Any
+    queue: Any  # nodes whose totals have changed
+    top_mass: Any
+    top: Any
+    top_queue: Any
 
 
 def trees(partitions: int, capacity: int) -> Tree:
@@ -68,9 +73,23 @@ def trees(partitions: int, capacity: int) -> Tree:
         zeros((partitions, capacity), GROUP),
         zeros((partitions, nodes), NODE),
         zeros((partitions, nodes), "i4"),
-        zeros((partitions, tops, 8), "f8"),
+        zeros((partitions, tops), TOP_MASS),
         zeros((partitions, tops), TOP),
         zeros((partitions, tops + 1), "i4"),
+    )
+
+
+@inlined
+def tree_at(places: np.ndarray) -> Tree:
+    return Tree(
+        span_of(places, 0, HEAD),
+        span_of(places, 1, ROW),
+        span_of(places, 2, GROUP),
+        span_of(places, 3, NODE),
+        span_of(places, 4, I4),
+        span_of(places, 5, TOP_MASS),
+        span_of(places, 6, TOP),
+        span_of(places, 7, I4),
     )
 
 
@@ -100,9 +119,8 @@ def total(mass: np.ndarray) -> float:
 
 @inlined
 def top_total(tree: Tree, node: int) -> float:
-    mass = tree.top_mass
-    left = (mass[node, 0] + mass[node, 1]) + (mass[node, 2] + mass[node, 3])
-    return left + ((mass[node, 4] + mass[node, 5]) + (mass[node, 6] + mass[node, 7]))
+    mass = tree.top_mass[node].mass
+    return total(mass) + ((mass[4] + mass[5]) + (mass[6] + mass[7]))
 
 
 @inlined
@@ -121,7 +139,7 @@ def enqueue(tree: Tree, node: int) -> None:
 @inlined
 def _set_top(tree: Tree, position: int, mass: float) -> None:
     head, parent = tree.head[0], (position - 1) >> 3
-    tree.top_mass[parent, (position - 1) & 7] = mass
+    tree.top_mass[parent].mass[(position - 1) & 7] = mass
     tree.top_queue[head.top_queued] = parent
     head.top_queued += 1 - tree.top[parent].queued
     tree.top[parent].queued = 1
@@ -193,7 +211,7 @@ def _rescale(tree: Tree, node: int, in_top: bool) -> None:
         for child in range(8 if in_top else 4):
             if in_top:
                 small, large = _top_log_mass(tree, 8 * node + 1 + child)
-                tree.top_mass[node, child] = np.exp(small + (large - scale))
+                tree.top_mass[node].mass[child] = np.exp(small + (large - scale))
             else:
                 small, large = _log_mass(tree, tree.nodes[node].links[child])
                 tree.nodes[node].mass[child] = np.exp(small + (large - scale))
