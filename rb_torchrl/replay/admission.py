@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import torch
-from tensordict import is_tensor_collection, is_tensorclass
+import numpy as np
+from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path, tree_map_with_path
 from torchrl.data import Storage, TensorStorage
@@ -18,8 +18,9 @@ def admit(
     storage: Storage, data: Any, single: bool, priority_key: Any
 ) -> tuple[Any, columns.Pairs | None]:
     """The rows as they will be stored, and the copies that store them, if any do."""
-    if priority_key is not None and is_tensor_collection(data) and not is_tensorclass(data):
-        _check_priority(priority_key, data.get(priority_key, None))
+    if priority_key is not None and isinstance(data, TensorDictBase):
+        for _, priority in rows.fields(data, priority_key):
+            _check_priority(priority_key, priority)
     if not isinstance(storage, TensorStorage):
         return data, None
     if isinstance(data, list):
@@ -31,11 +32,7 @@ def admit(
         return _fit_pytree(table, data, lead), None
     pairs: columns.Pairs = []
     whole = columns.match(table, data, lead, (*BOOKKEEPING, priority_key), pairs)
-    if (
-        whole
-        and columns.table_of(storage) is not None
-        and all(column.dtype is value.dtype for column, value in pairs)
-    ):
+    if whole and columns.table_of(storage) is not None:
         return data, pairs
     return fit(table, data, lead), None
 
@@ -72,10 +69,11 @@ def _fit_pytree(table: Any, data: Any, lead: tuple[int, int]) -> Any:
     return tree_map_with_path(lambda path, leaf: leaf.detach().to(stored[_name(path)].dtype), data)
 
 
-def _check_priority(key: Any, priority: Tensor | None) -> None:
+def _check_priority(key: Any, priority: Tensor) -> None:
     # On a GPU this would wait for the device; the sampler refuses the priority there.
-    if priority is not None and priority.is_cpu:
-        bad = priority[~((priority >= 0) & (priority < torch.inf))]
+    if priority.is_cpu:
+        values = priority.detach().double().numpy()
+        bad = values[~((values >= 0) & (values < np.inf))]
         if len(bad):
             raise ValueError(
                 f"{key!r} is {bad[0].item()} in the new rows, but priorities must be finite and "

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.data import Storage, TensorDictReplayBuffer, TensorStorage, Writer
 from torchrl.data.replay_buffers.utils import _reduce
 
-from rb_torchrl.replay import buffer_state, columns, inputs, saving
+from rb_torchrl.replay import buffer_state, columns, inputs, rows, saving
 from rb_torchrl.replay.sampler import PerRun, RecencyPrioritizedSampler
 from rb_torchrl.replay.writer import RecencyWriter
 
@@ -105,7 +105,8 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
         return self.sampler.stats()
 
     def _is_flat(self) -> bool:
-        self._init()
+        if not self._initialized:
+            self._init()
         return self._storage.ndim == 1
 
     def add(self, data: TensorDictBase) -> Any:
@@ -132,8 +133,8 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
     def _label(self, data: TensorDictBase, index: Tensor, update_priority: bool) -> None:
         """Tell written rows their slots, and apply the priorities that came with them."""
         columns.put(data, "index", index)
-        if update_priority and data.get(self.priority_key, None) is not None:
-            self._update(index.view(-1), self._priorities(data, index.numel()), None)
+        if update_priority and (priority := rows.fields(data, self.priority_key)):
+            self._update(index.view(-1), self._reduced(priority[0].values, index.numel()), None)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Rows that are assigned by position count as newly written."""
@@ -150,9 +151,9 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
             return super()._sample(batch_size)
         with self._replay_lock, self._write_lock:
             index, info = self._sampler.sample(self._storage, batch_size)
-            data = columns.gather(table, index)
+            info["index"] = index
+            data = columns.gather(table, info)
             data = self._storage.get(index) if data is None else data
-        info["index"] = index
         return data, info
 
     def sample(
@@ -176,8 +177,7 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
                     form.write_stamp = info["write_stamp"]  # type: ignore[attr-defined]
         return (data, info) if return_info else data
 
-    def _priorities(self, data: TensorDictBase, count: int) -> Tensor:
-        priority = data.get(self.priority_key)
+    def _reduced(self, priority: Tensor, count: int) -> Tensor:
         if priority.numel() == count:
             return priority if priority.ndim == 1 else priority.reshape(-1)
         return _reduce(priority.reshape(count, -1), self._sampler.reduction, dim=1)
@@ -195,15 +195,15 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
         return self._update(index, priority, stamps)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        stamps = data.get("write_stamp", None)
-        if stamps is None or self._sample_unit or data.get(self.priority_key, None) is None:
+        stamps, priority = data.get("write_stamp", None), rows.fields(data, self.priority_key)
+        if stamps is None or self._sample_unit or not priority:
             return super().update_tensordict_priority(data)
         index = data.get("index")
         if stamps.ndim != 1 or index.ndim != 1:
             if self._storage.ndim == 1 and data.ndim > 1:  # Each row is a sequence.
                 index, stamps = index.flatten(1)[:, 0], stamps.flatten(1)[:, 0]
             index, stamps = inputs.slots(index, self._storage), stamps.reshape(-1)
-        return self._update(index, self._priorities(data, len(index)), stamps)
+        return self._update(index, self._reduced(priority[0].values, index.shape[0]), stamps)
 
     def state_dict(self) -> dict[str, Any]:
         """The filled rows and all other state, in a form that `weights_only=True` loads."""

@@ -16,7 +16,6 @@ from torchrl.data import LazyMemmapStorage, LazyTensorStorage, TensorStorage
 from rb_torchrl.jit import kernel
 from rb_torchrl.replay.spans import U1, copy_bytes, prefetch, span
 
-CPU = torch.device("cpu")
 PLAIN_STORAGES = (TensorStorage, LazyTensorStorage, LazyMemmapStorage)
 PLAIN_TENSORS = (Tensor, MemoryMappedTensor)
 Pairs = list[tuple[Tensor, Tensor]]
@@ -45,17 +44,21 @@ def table_of(storage: Any) -> TensorDict | None:
     return None
 
 
-def _allocate(table: TensorDict, index: Tensor, jobs: list[int]) -> TensorDict | None:
-    rows, count = {}, index.shape[0]
+def _allocate(
+    table: TensorDict, index: Tensor, jobs: list[int], rows: dict[str, Any]
+) -> TensorDict | None:
+    """A batch with `rows` in it, and room for the table's other keys, which `jobs` will fill."""
+    count = index.shape[0]
     for key, column in table._tensordict.items():
+        if key in rows:
+            continue
         if type(column) not in PLAIN_TENSORS:
-            if type(column) is not TensorDict or (nested := _allocate(column, index, jobs)) is None:
+            nested = _allocate(column, index, jobs, {}) if type(column) is TensorDict else None
+            if nested is None:
                 return None
             rows[key] = nested
         elif column.is_cpu and column.is_contiguous() and not column.requires_grad:
-            batch = rows[key] = torch.empty(
-                count, *column.shape[1:], dtype=column.dtype, device=CPU
-            )
+            batch = rows[key] = column.new_empty((count, *column.shape[1:]))
             jobs += column.data_ptr(), batch.data_ptr(), batch.nbytes // count
         else:
             rows[key] = column.index_select(0, index.to(column.device))
@@ -64,10 +67,15 @@ def _allocate(table: TensorDict, index: Tensor, jobs: list[int]) -> TensorDict |
     return TensorDict._new_unsafe(rows, size, table._device, table._td_dim_names, nested=False)
 
 
-def gather(table: TensorDict, index: Tensor) -> TensorDict | None:
-    """`table[index]` for slots that were drawn, or None if it holds anything but tensors."""
+def gather(table: TensorDict, info: dict[str, Tensor]) -> TensorDict | None:
+    """`table[info["index"]]`, or None if it holds anything but tensors.
+
+    The batch has the entries of `info` too, if they fit as they are.
+    """
+    index = info["index"]
     jobs: list[int] = []
-    rows = _allocate(table, index, jobs)
+    fits = len(table._batch_size) == 1 and table._device in (None, index.device)
+    rows = _allocate(table, index, jobs, dict(info) if fits else {})
     if rows is not None and jobs:
         copy_rows(np.array(jobs), table._batch_size[0], index.numpy(force=not index.is_cpu), False)
     return rows
@@ -75,6 +83,8 @@ def gather(table: TensorDict, index: Tensor) -> TensorDict | None:
 
 def put(data: TensorDict, key: str, value: Tensor) -> Tensor:
     """`data[key] = value`, for one number a row. Returns the tensor that `data` now holds."""
+    if type(data) is TensorDict and data._tensordict.get(key) is value:
+        return value
     if len(data.batch_size) > value.ndim:
         value = value.view(*value.shape, *[1] * (data.ndim - value.ndim)).expand(data.shape)
     if data.device is not None and value.device != data.device:
@@ -100,12 +110,14 @@ def match(
     `lead` is how many dimensions count rows, in the table and in the data. Returns whether
     copying the pairs is the whole write.
     """
-    plain = type(table) is TensorDict and type(data) is TensorDict
+    plain = type(table) is TensorDict is type(data)
     columns = table._tensordict if plain else dict(table.items())
     given = data._tensordict if plain else dict(data.items())
     for key, column in columns.items():
         value = given.get(key)
-        if isinstance(column, Tensor) and isinstance(value, Tensor):
+        if type(column) is TensorDict is type(value):
+            plain &= match(column, value, lead, optional, pairs, (*path, key))
+        elif value is not None and isinstance(column, Tensor) and isinstance(value, Tensor):
             if value.shape[lead[1] :] != column.shape[lead[0] :]:
                 if _name(path, key) in optional:
                     continue
@@ -114,6 +126,7 @@ def match(
                     f"rows and {list(column.shape[lead[0] :])} in the storage; nothing was written"
                 )
             pairs.append((column, value))
+            plain &= column.dtype is value.dtype
         elif value is None:
             if _name(path, key) not in optional:
                 raise KeyError(
@@ -154,7 +167,8 @@ def scatter(storage: TensorStorage, pairs: Pairs, slots: np.ndarray, single: boo
         else:
             column[torch.from_numpy(slots)] = value.detach().to(column.device, copy=not apart)
     copy_rows(np.array(jobs, np.int64), storage._storage._batch_size[0], slots, True)
-    storage._len = max(storage._len, (last if single else int(slots.max())) + 1)
+    if (length := storage._len) < storage.max_size:
+        storage._len = max(length, (last if single else int(slots.max())) + 1)
     storage._set_last_cursor(last)
     storage._last_cursor = last if single else torch.from_numpy(slots)
     storage._bump_mutation_revision()

@@ -114,7 +114,9 @@ class Ledger(Shareable):
     def review(self, storage: Any) -> None:
         """Where it is due, judge the cells, and regroup the rows if their keys have changed."""
         store, grouping = self.store, self.watched
-        for partition in ((store.writes >= self.next_review) | grouping.outdated).nonzero()[0]:
+        for partition in (
+            ((store.writes >= self.next_review) | grouping.outdated).nonzero()[0].tolist()
+        ):
             filled, writes = store.filled[partition], store.writes[partition]
             # At most once for each quarter of the rows, so a regrouping costs O(1) a write.
             self.next_review[partition] = writes + max(filled // 4, min(writes, 64), 1)

@@ -46,14 +46,20 @@ def bucket_of(table: Table, key: int) -> int:
 
 
 @inlined
+def find(table: Table, key: int) -> int:
+    """The key's id, or -1."""
+    found = table.buckets[bucket_of(table, key)] - 1
+    while found >= 0 and table.entries[found].key != key:
+        found = table.entries[found].next - 1
+    return found
+
+
+@inlined
 def find_or_add(table: Table, key: int) -> tuple[int, bool]:
     """The key's id, and whether it is new."""
-    bucket = bucket_of(table, key)
-    found = table.buckets[bucket] - 1
-    while found >= 0:
-        if table.entries[found].key == key:
-            return found, False
-        found = table.entries[found].next - 1
+    found, bucket = find(table, key), bucket_of(table, key)
+    if found >= 0:
+        return found, False
     tally = table.tally[0]
     if tally.free:
         tally.free -= 1

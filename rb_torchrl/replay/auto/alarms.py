@@ -5,7 +5,7 @@ import numpy as np
 from rb_torchrl.jit import inlined, kernel
 from rb_torchrl.replay.auto import cusum
 from rb_torchrl.replay.layout import Layout
-from rb_torchrl.streams import GOLDEN, mix
+from rb_torchrl.streams import GOLDEN, mix, unit_interval
 
 # The evidence needed grows with the log of the rows that a false alarm would cost.
 THRESHOLD, THRESHOLD_GROWTH = 4.0, 2.5
@@ -17,8 +17,9 @@ LEFT, ALONE = 1e-3, 16.0
 # When rows of many cells are this surprising one after another, the change is everywhere.
 SURPRISE, SWEEP_THRESHOLD, SWEEP_LEFT, SWEEP_UNTESTED = 3.0, 8.0, 32.0, 8
 # Once this many rows have been seen, only some of a large write's are.
-ALL_TESTED, LARGE_WRITE, LONGEST_STRIDE = 65_536, 512, 32
+ALL_TESTED, LARGE_WRITE, LONGEST_STRIDE = 65_536, 256, 32
 WAYS = 4
+SPREAD = 3.0
 
 # `rows` estimates the weight of the group's stored rows, in new rows, as of write number `seen`.
 # `entry` counts from 1, and is negative while what it holds is not of this group.
@@ -45,15 +46,21 @@ def _find(tags: np.ndarray, key: int, now: float, capacity: int) -> int:
 
 
 @inlined
-def _sweep(tags: np.ndarray, stored: float) -> float:
-    """The decay for every row, after which each group starts afresh."""
+def _weight(tags: np.ndarray, stored: float) -> float:
     weight = 0.0
     for tag in tags:
         weight += tag.rows
-    share = min(SWEEP_LEFT / min(weight, stored), 1.0)
+    return min(weight, stored)
+
+
+@inlined
+def _fade_all(tags: np.ndarray, decay: float, afresh: bool) -> float:
+    share = np.exp(-decay)
     for tag in tags:
-        tag.rows, tag.entry = tag.rows * share, -abs(tag.entry)
-    return -np.log(share)
+        tag.rows *= share
+        if afresh:
+            tag.entry = -abs(tag.entry)
+    return decay
 
 
 @kernel
@@ -74,7 +81,7 @@ def watch(
         total = totals[partitions[i]]
         total.writes += 1
         stride = large if total.writes > ALL_TESTED else 1
-        if stride > 1 and mix(np.uint64(total.writes)) > ~np.uint64(0) // np.uint64(stride):
+        if stride > 1 and unit_interval(mix(np.uint64(np.int64(total.writes)))) * stride > 1:
             continue
         tag = tags[partitions[i], _find(tags[partitions[i]], keys[i], total.writes, capacity)]
         # Without knowing which rows were overwritten, take the group's fair share.
@@ -99,9 +106,16 @@ def watch(
             if votes and cusum.is_coarse(entry):
                 total.surprises = max(total.surprises + (1 if surprise > SURPRISE else -1), 0)
             if total.surprises > SWEEP_THRESHOLD + np.log(stored):
-                sweeps.append((i, _sweep(tags[partitions[i]], stored)))
+                most = max(np.log(_weight(tags[partitions[i]], stored) / SWEEP_LEFT), 0.0)
+                sweeps.append((i, _fade_all(tags[partitions[i]], most, True)))
                 total.alarms, total.surprises = total.alarms + 1, 0.0
             elif entry.evidence > THRESHOLD + THRESHOLD_GROWTH * np.log(max(rows, 1.0)):
+                if cusum.is_coarse(entry):
+                    weight = _weight(tags[partitions[i]], stored)
+                    decay = min(SPREAD * rows / weight, np.log(weight / SWEEP_LEFT))
+                    if decay > 0:
+                        sweeps.append((i, _fade_all(tags[partitions[i]], decay, False)))
+                        rows *= np.exp(-decay)
                 left = min(LEFT + ALONE * min(rows / stored, 1.0) ** 3, rows)
                 fades[i], tag.rows = np.log(rows / left), left + stride
                 total.alarms, entry.count = total.alarms + 1, 0.0

@@ -8,8 +8,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
 
 from rb_torchrl.jit import inlined, routine
-from rb_torchrl.replay.spans import prefetch
-from rb_torchrl.replay.table import Table, bucket_of, discard, find_or_add
+from rb_torchrl.replay.spans import Span, prefetch
+from rb_torchrl.replay.table import Table, bucket_of, discard, find, find_or_add
 from rb_torchrl.replay.tree.sums import (
     Tree,
     decay_of,
@@ -20,7 +20,8 @@ from rb_torchrl.replay.tree.sums import (
 )
 
 CHUNK = 32
-SMALL_GROUP = 64
+# With no more groups than this, their records and last nodes stay in the cache.
+CACHED_GROUPS = 1024
 
 
 @inlined
@@ -89,16 +90,13 @@ def _split(tree: Tree, place: int) -> int:
 
 
 @inlined
-def _join(tree: Tree, row: int, group: int) -> None:
+def _grow(tree: Tree, group: int) -> int:
+    """Make a place for one more row."""
     size = tree.groups[group].size
     tree.groups[group].size = size + 1
     if size % 3 == 1:  # Every node is full.
-        place = 4 * _split(tree, _place_at(tree, group, size // 3)) + 1
-    else:
-        place = _place_at(tree, group, _last_position(size + 1))
-    tree.rows[row].group, tree.rows[row].place = group, place
-    _set_link(tree, place, ~row)
-    refresh_row(tree, row)
+        return 4 * _split(tree, _place_at(tree, group, size // 3)) + 1
+    return _place_at(tree, group, _last_position(size + 1))
 
 
 @inlined
@@ -127,49 +125,106 @@ def _leave(tree: Tree, table: Table, row: int) -> None:
 @inlined
 def _prefetch_chunk(tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray) -> None:
     """Walk the pointers that these writes will follow, a step at a time, so the misses overlap."""
+    for row in rows:
+        prefetch_leaf(tree, row)
+    if table.tally[0].issued <= CACHED_GROUPS:
+        return
     for i in range(len(rows)):
-        prefetch(tree.rows, rows[i])
         prefetch(table.buckets, bucket_of(table, keys[i]))
+        prefetch(tree.groups, tree.rows[rows[i]].group)
+        prefetch(table.entries, tree.rows[rows[i]].group)
+    for step in range(3):
+        for i in range(len(rows)):
+            old = tree.rows[rows[i]].group
+            new = max(table.buckets[bucket_of(table, keys[i])] - 1, 0)
+            if step == 0:
+                prefetch(tree.groups, new)
+                prefetch(table.entries, new)
+                prefetch(table.buckets, bucket_of(table, table.entries[old].key))
+                prefetch(tree.nodes, max(tree.groups[old].link, 0))
+            elif step == 1:
+                other = table.entries[new].next - 1
+                prefetch(tree.groups, other)
+                prefetch(table.entries, other)
+                prefetch(table.entries, table.buckets[bucket_of(table, table.entries[old].key)] - 1)
+                prefetch(tree.nodes, max(tree.groups[new].link, 0))
+                _prefetch_last(tree, old)
+            else:
+                _prefetch_last(tree, new)
+
+
+@inlined
+def _prefetch_last(tree: Tree, group: int) -> None:
+    size = tree.groups[group].size
+    if size > 4:
+        prefetch(tree.nodes, _place_at(tree, group, _last_position(size)) >> 2)
+
+
+@inlined
+def _vacate(tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray, links: Span) -> None:
+    """Take the old rows out, but leave a place open for each new row of the same group.
+
+    A new row that steps into such a place moves no other. `links[2 * i]` is the place that row
+    `i` left, and `links[2 * i + 1]` the next of its group's `open` ones.
+    """
+    for key in keys:
+        group = find(table, key)
+        if group >= 0:
+            tree.groups[group].open += 1
     for i in range(len(rows)):
-        prefetch_leaf(tree, rows[i])
-        for group in (tree.rows[rows[i]].group + 0, table.buckets[bucket_of(table, keys[i])] - 1):
-            prefetch(tree.groups, group)
-            prefetch(table.entries, group)
+        prefetch_leaf(tree, rows[min(i + CHUNK, len(rows) - 1)])
+        row = tree.rows[rows[i]]
+        if row.place and tree.groups[row.group].open:
+            tree.groups[row.group].open -= 1
+        elif row.place:
+            _leave(tree, table, rows[i])
+            row.place = 0
+    for group in range(table.tally[0].issued):
+        tree.groups[group].open = 0
     for i in range(len(rows)):
-        old, new = tree.rows[rows[i]].group, max(table.buckets[bucket_of(table, keys[i])] - 1, 0)
-        prefetch(table.buckets, bucket_of(table, table.entries[old].key))
-        prefetch(table.entries, table.entries[new].next - 1)
-        prefetch(tree.nodes, max(tree.groups[old].link, 0))
-        prefetch(tree.nodes, max(tree.groups[new].link, 0))
-    for i in range(len(rows)):
-        old, new = tree.rows[rows[i]].group, max(table.buckets[bucket_of(table, keys[i])] - 1, 0)
-        for group in (old + 0, new):
-            size = tree.groups[group].size
-            if 4 < size <= SMALL_GROUP:  # The last node of a large one is in the cache already.
-                prefetch(tree.nodes, _place_at(tree, group, _last_position(size)) >> 2)
+        row = tree.rows[rows[i]]
+        if row.place:
+            links[2 * i], links[2 * i + 1] = row.place, tree.groups[row.group].open
+            tree.groups[row.group].open, row.place = i + 1, 0
 
 
 @routine
-def write(tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray, fades: np.ndarray) -> int:
+def write(
+    tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray, fades: np.ndarray, links: Span
+) -> int:
     """Write rows in order, and return how many of them filled an empty slot."""
-    added = 0
+    added, ascending = 0, True
     for i in range(len(rows)):
-        if i % CHUNK == 0 and len(rows) > 1:
-            _prefetch_chunk(tree, table, rows[i : i + CHUNK], keys[i : i + CHUNK])
+        added += tree.rows[rows[i]].place == 0
+        ascending &= i == 0 or rows[i] > rows[i - 1]
+    in_bulk = ascending and added < len(rows) and 2 * table.tally[0].issued < len(rows)
+    if in_bulk:
+        _vacate(tree, table, rows, keys, links)
+    else:
+        added = 0  # Count them one by one: a slot may be here twice.
+    for i in range(len(rows)):
         row = tree.rows[rows[i]]
-        if row.place:
-            _leave(tree, table, rows[i])
-        else:
-            added += 1
+        if not in_bulk:
+            if i % CHUNK == 0 and len(rows) > 1:
+                _prefetch_chunk(tree, table, rows[i : i + CHUNK], keys[i : i + CHUNK])
+            if row.place:
+                _leave(tree, table, rows[i])
+            else:
+                added += 1
         index, born = find_or_add(table, keys[i])
         group = tree.groups[index]
         if born:
             group.count, group.offset = 0, 0.0
         else:
             group.offset += fades[i]
-        row.priority = tree.head[0].max_priority
+        row.priority, row.group = tree.head[0].max_priority, index
         row.stamp, row.count_stamp = decay_of(tree, index), group.count
-        _join(tree, rows[i], index)
+        if group.open:
+            row.place, group.open = links[2 * group.open - 2], links[2 * group.open - 1]
+        else:
+            row.place = _grow(tree, index)
+        _set_link(tree, row.place, ~rows[i])
+        refresh_row(tree, rows[i])
     return added
 
 

@@ -97,9 +97,9 @@ class TreeStore(WeightStore):
             slots, priorities = slots.cpu(), priorities.cpu()
         if stamps is not None:
             index = slots.numpy()
-            late = self.written.take(index, mode="clip") != stamps.numpy(force=True)
-            if late.any():
-                late &= (index >= 0) & (index < len(self.written))
+            now, then = self.written.take(index, mode="clip"), stamps.cpu().numpy()
+            if now.tobytes() != then.tobytes():
+                late = (now != then) & (index >= 0) & (index < len(self.written))
                 slots = torch.from_numpy(np.where(late, -1, index))
         self._update(slots.contiguous(), priorities.contiguous())
         if self.maxima:
