@@ -3,7 +3,8 @@
 # 16 of their runs on that, and 8 on a random search of the paper's other ranges.
 #
 #   rb-torchrl sweep paper/tuning && rb-torchrl report logs/tuning
-#   cp logs/tuning/report/best.csv logs/tuning/report/runs.csv configs/paper/
+#   cp logs/tuning/report/best.csv configs/paper/tuned.csv
+#   cp logs/tuning/report/runs.csv configs/paper/tuning_runs.csv
 seeds: {first: 1000, count: 3}
 set:
   model.sampler.min_weight: 0.0

@@ -95,9 +95,9 @@ def _add_worker_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--population",
         type=_count,
-        default=128,
+        default=160,
         metavar="RUNS",
-        help="the most runs that a worker trains at once; lower it to save memory (default: 128)",
+        help="the most runs that a worker trains at once; lower it to save memory (default: 160)",
     )
 
 

@@ -9,6 +9,7 @@ from rb_torchrl.agent.config import config_folder
 from rb_torchrl.studies.figures import Panels, plot_curves, plot_sensitivity
 from rb_torchrl.studies.files import markdown, read_csv, replacing, write_csv
 from rb_torchrl.studies.report import panels_of, with_interval
+from rb_torchrl.studies.results import FLAGS
 from rb_torchrl.studies.statistics import (
     fill_unplayed,
     interval,
@@ -52,8 +53,9 @@ def write_paper(episodes: pd.DataFrame, out: Path) -> str:
     """
     folder = config_folder() / "paper"
     published = read_csv(folder / "published.csv", PHASES).set_index(["task", "agent"])
-    tuning = read_csv(folder / "step_size_runs.csv", ["overall"])
-    tuning["diverged"] = tuning["diverged"] == "True"
+    tuning = read_csv(folder / "tuning_runs.csv", ["overall"])
+    tuning = tuning[tuning["model.sampler.alpha"] == ""]  # the grid, without the random search
+    tuning = tuning.assign(**{flag: tuning[flag] == "True" for flag in FLAGS})
     step_sizes = summarise(tuning)
 
     episodes = fill_unplayed(episodes, "steps", TIME_LIMIT)

@@ -19,6 +19,15 @@ class Outcome:
     diverged: bool
 
 
+# Here, so that the process which relays it to the store need not import torch.
+@dataclass(frozen=True)
+class News:
+    """The episodes that each run has behind it, and the runs that have ended since last time."""
+
+    episodes: dict[str, int]
+    outcomes: list[Outcome]
+
+
 class Store:
     def __init__(self, path: Path) -> None:
         self.path = path

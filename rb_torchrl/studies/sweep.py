@@ -26,7 +26,7 @@ def run_sweep(
     trials: Sequence[Trial],
     out: Path,
     start_workers: StartWorkers = local_workers,
-    population: int = 128,
+    population: int = 160,
 ) -> pd.DataFrame:
     """Finish the sweep in `out`, and return the table that `load_results` would."""
     runs = resolve(trials)

@@ -1,6 +1,5 @@
 """What a worker does: train one population, and hand over each run as soon as it has ended."""
 
-from dataclasses import dataclass
 from queue import Queue
 from typing import Any
 
@@ -10,15 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from rb_torchrl.agent import SarsaModule
 from rb_torchrl.agent.config import build_module, quiet_lightning
-from rb_torchrl.studies.store import Outcome
-
-
-@dataclass(frozen=True)
-class News:
-    """The episodes that each run has behind it, and the runs that have ended since last time."""
-
-    episodes: dict[str, int]
-    outcomes: list[Outcome]
+from rb_torchrl.studies.store import News, Outcome
 
 
 def train_population(
