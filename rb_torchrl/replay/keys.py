@@ -89,11 +89,11 @@ def keys_of(
 def features_of(arrays: tuple[np.ndarray, ...], coarse: np.ndarray) -> np.ndarray:
     """The pooled numbers that cuts apply to: [features, rows]."""
     layout = Layout(*arrays)
-    features = np.zeros((2 * WIDTH, len(layout.index)))
+    features = np.zeros((2 * WIDTH, len(layout.rows)))
     for field in range(len(layout.specs)):
         spec = layout.specs[field]
         if coarse[field] and spec.use != IGNORED:
-            for i in range(len(layout.index)):
+            for i in range(len(layout.rows)):
                 row = row_address(layout, field, i)
                 for entry in range(spec.start, spec.stop):
                     features[layout.pooling[entry, 1], i] += pooled_at(

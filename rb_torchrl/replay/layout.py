@@ -42,12 +42,12 @@ class After(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What the kernels take. Row `i` of a field is row `index[i]` at its address."""
+    """What the kernels take. Row `i` of a field is row `rows[i]` at its address."""
 
     specs: np.ndarray
     pooling: np.ndarray  # (column, feature) pairs
     places: np.ndarray  # (address, numbers) pairs, flat. No numbers: gathered, so row i is row i.
-    index: np.ndarray
+    rows: np.ndarray
 
 
 def last_name(key: Any) -> str:
@@ -123,7 +123,8 @@ def _plan(similarity: str, fields: tuple[tuple[Any, torch.Size, torch.dtype], ..
 
 def describe(rows: Rows, similarity: str) -> tuple[tuple[np.ndarray, ...], list[Tensor]]:
     """The rows' `Layout`, as a plain tuple, and the copies that must live as long as it does."""
-    lead, signature, places, copies = rows.lead, [], [], []
+    lead, signature, copies = rows.lead, [], []
+    places: list[int] = []
     for key, values in rows.fields:
         dtype = values.dtype
         signature.append((key, values.shape[lead:], dtype))
@@ -139,7 +140,7 @@ def describe(rows: Rows, similarity: str) -> tuple[tuple[np.ndarray, ...], list[
 @inlined
 def row_address(layout: Layout, field: int, i: int) -> int:
     address, numbers = layout.places[2 * field], layout.places[2 * field + 1]
-    start = (layout.index[i] if numbers else i) * layout.specs[field].size
+    start = (layout.rows[i] if numbers else i) * layout.specs[field].size
     if numbers and not 0 <= start < numbers:
         raise IndexError("one of the keys has fewer rows than were written")
     return address + start * layout.specs[field].bytes

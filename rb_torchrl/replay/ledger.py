@@ -1,6 +1,7 @@
 """Keeps a weight store in step with the rows of a storage."""
 
 import copy
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -73,13 +74,12 @@ class Ledger(Shareable):
             watched_keys = watched.keys(rows, layout, partitions)
         return Reading(partitions, keys, watched_keys, layout, (found, copies))
 
-    def _read_stored(self, storage: Any, slots: np.ndarray) -> list[tuple[np.ndarray, Reading]]:
-        readings, start = [], 0
+    def _read_stored(self, storage: Any, slots: np.ndarray) -> Iterator[tuple[np.ndarray, Reading]]:
+        start = 0
         for rows in stored(storage, slots, self.select):
             own = slots[start : start + len(rows.index)]
-            readings.append((own, self.read(rows, self.partitions_of(own))))
+            yield own, self.read(rows, self.partitions_of(own))
             start += len(own)
-        return readings
 
     def record_stored(self, storage: Any, slots: np.ndarray) -> None:
         """Note that the rows in `slots` are new."""
@@ -103,7 +103,7 @@ class Ledger(Shareable):
         store.write(slots[start:], keys[start:], by_key[start:])
         if by_key is not fades:
             assert isinstance(store, DenseStore)
-            for row in fades.nonzero()[0]:
+            for row in fades.nonzero()[0].tolist():
                 store.fade_older(int(slots[row]), fades[row], self.overlap(storage))
         if self.redundancy:
             self.redundancy.write(slots, keys)
@@ -114,9 +114,8 @@ class Ledger(Shareable):
     def review(self, storage: Any) -> None:
         """Where it is due, judge the cells, and regroup the rows if their keys have changed."""
         store, grouping = self.store, self.watched
-        for partition in (
-            ((store.writes >= self.next_review) | grouping.outdated).nonzero()[0].tolist()
-        ):
+        due = (store.writes >= self.next_review) | grouping.outdated
+        for partition in due.nonzero()[0].tolist():
             filled, writes = store.filled[partition], store.writes[partition]
             # At most once for each quarter of the rows, so a regrouping costs O(1) a write.
             self.next_review[partition] = writes + max(filled // 4, min(writes, 64), 1)
@@ -133,19 +132,17 @@ class Ledger(Shareable):
 
     def _regroup(self, storage: Any, partition: int) -> None:
         """Give rows their present keys. Each keeps its priority, count and decay."""
-        order = self._oldest_first(partition)
-        readings = self._read_stored(storage, self.store.slots(partition)[order])
-        keys = np.empty_like(order)
-        keys[order] = np.concatenate([ALONE + s if r.keys is None else r.keys for s, r in readings])
+        slots = self.store.slots(partition)
+        keys, alarms = ALONE + slots, self.watch.totals["alarms"][partition]
+        self.watch.forget(partition)
+        for own, reading in self._read_stored(storage, slots[self._oldest_first(partition)]):
+            if reading.keys is not None:
+                keys[own // self.store.partitions] = reading.keys
+            self._watch(reading)  # To learn the new groups. These rows' fades have been applied.
+        self.watch.totals["alarms"][partition] = alarms
         snapshot = {name: self.store.column(name, partition) for name in COLUMNS}
         snapshot["max_priority"] = torch.as_tensor(self.store.max_priority(partition))
         self.restore(partition, snapshot | {"key": torch.from_numpy(keys)})
-        # The watch learns the new groups from the stored rows, whose fades have been applied.
-        alarms = self.watch.totals["alarms"][partition]
-        self.watch.forget(partition)
-        for _, reading in readings:
-            self._watch(reading)
-        self.watch.totals["alarms"][partition] = alarms
 
     def _oldest_first(self, partition: int) -> np.ndarray:
         return np.argsort(-self.store.ages(partition).numpy(force=True), kind="stable")

@@ -1,10 +1,8 @@
 """`RecencyPrioritizedSampler`: TorchRL's sampler interface over a weight store."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,17 +10,15 @@ import numpy as np
 import torch
 from tensordict import NestedKey
 from torch import Tensor
-from torchrl.data import ListStorage, PrioritizedSampler, Storage
+from torchrl.data import Storage
 
-from rb_torchrl.replay import inputs, locks, saving
-from rb_torchrl.replay.dense import DenseStore
-from rb_torchrl.replay.ledger import Ledger, Reading
+from rb_torchrl.replay import inputs, saving
+from rb_torchrl.replay.following import CPU, FollowingSampler
+from rb_torchrl.replay.ledger import Ledger
 from rb_torchrl.replay.similarity import Grouping
-from rb_torchrl.replay.store import RULE, WeightStore
-from rb_torchrl.replay.tree import TreeStore
+from rb_torchrl.replay.store import RULE
 from rb_torchrl.streams import Streams
 
-CPU = torch.device("cpu")
 FLOATS = (torch.float32, torch.float64)
 PerRun = float | Sequence[float]
 
@@ -49,11 +45,7 @@ class _Setting:
                 sampler._ledger.set_auto(inputs.is_auto(value))
 
 
-def _no_storage() -> None:
-    return None
-
-
-class RecencyPrioritizedSampler(PrioritizedSampler):
+class RecencyPrioritizedSampler(FollowingSampler):
     """Prioritized replay that fades a row each time a similar one is replayed.
 
     Row j is drawn in proportion to `max(exp(-tau * g) * (priority + eps) ** alpha, min_weight)`,
@@ -79,8 +71,6 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
     """
 
     alpha, beta, eps, tau, min_weight = (_Setting() for _ in range(5))
-    _lock: Any
-    _rng: torch.Generator | None
 
     def __init__(
         self,
@@ -99,19 +89,14 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
         min_weight: PerRun = 0.0,
         importance: str = "priority",
     ) -> None:
-        # The parent's constructor builds C++ trees. It is a parent for TorchRL's isinstance checks.
         inputs.choice("dtype", dtype, FLOATS)
         inputs.choice("reduction", reduction, ("max", "min", "mean", "median", "sum"))
         inputs.choice("importance", importance, ("priority", "full"))
-        self._max_capacity = inputs.capacity(max_capacity)
+        super().__init__(max_capacity, max_priority_within_buffer, device, similarity == "cosine")
         self.dtype, self.reduction = dtype, reduction
-        self._max_priority_within_buffer = bool(max_priority_within_buffer)
-        self._device = None if device is None else torch.device(device)
         self._similarity, self._in_keys = similarity, in_keys
         self._streams: Streams | None = None
-        self._storage: Callable[[], Storage | None] = _no_storage
-        self._frozen, self._shared, self._stamps_batches = 0, False, False
-        locks.lock_for_threads(self)
+        self._frozen, self._stamps_batches = 0, False
 
         given = {"alpha": alpha, "beta": beta, "eps": eps, "tau": tau, "min_weight": min_weight}
         rule = np.zeros(max(len(inputs.setting(*item)) for item in given.items()), RULE)
@@ -128,11 +113,6 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
         store = self._new_store(self._max_capacity // len(rule), rule, self._device or CPU)
         self._ledger = Ledger(store, Grouping(self._similarity, self._in_keys, len(rule)))
         self._active = np.arange(len(rule))
-
-    def _new_store(self, capacity: int, rule: np.ndarray, device: torch.device) -> WeightStore:
-        if device.type == "cpu" and self._similarity != "cosine":
-            return TreeStore(capacity, rule, self._max_priority_within_buffer)
-        return DenseStore(capacity, rule, self._max_priority_within_buffer, device)
 
     def __repr__(self) -> str:
         names = ("alpha", "beta", "eps", "tau", "min_weight")
@@ -174,89 +154,6 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
             raise ValueError(f"active needs different partitions below {count}, got {partitions}")
         self._active = active
 
-    # Following the storage
-
-    def _check_size(self, storage: Storage) -> int:
-        """The slots that the storage needs. One of several dimensions rounds its size up."""
-        size, shape = storage.max_size, storage.shape if storage.ndim > 1 else None
-        if size - self._max_capacity >= (1 if shape is None else shape[1:].numel()):
-            raise ValueError(
-                f"the storage holds up to {size} rows, but the sampler's max_capacity is "
-                f"{self._max_capacity}; give both the same size"
-            )
-        return max(size, self._max_capacity)
-
-    def _attach(self, storage: Storage) -> None:
-        """Choose the store that suits a storage, on first seeing it."""
-        size, old = self._check_size(storage), self._ledger.store
-        if self._storage is not _no_storage:  # Another storage: these are other rows.
-            self._ledger.clear()
-        device = self._device or getattr(storage, "device", None) or CPU
-        device = device if isinstance(device, torch.device) and device.type == "cuda" else CPU
-        if device.type != old.device.type or size > old.capacity * old.partitions:
-            self._replace_store(size // old.partitions, device)
-        if self._shared:
-            _share_rows(storage)
-        self._storage = weakref.ref(storage)
-        for buffer in storage._attached_entities:  # set_sampler does not pass the generator on.
-            if self._rng is None and getattr(buffer, "_sampler", None) is self:
-                self._rng = getattr(buffer, "_rng", None)
-
-    def _replace_store(self, capacity: int, device: torch.device) -> None:
-        if self._shared:
-            raise RuntimeError(
-                "the sampler was shared between processes before it had seen this storage; "
-                "write one batch to the buffer before starting them"
-            )
-        old = self._ledger.store
-        self._ledger.move_to(self._new_store(capacity, old.rule, device))
-
-    def _follow(self, storage: Storage, incoming: np.ndarray | None = None) -> None:
-        """Take in the rows that nobody reported, such as those that were there first."""
-        if self._storage() is not storage:
-            self._attach(storage)
-        store, length = self._ledger.store, len(storage)
-        if length == store.filled[0] or store.partitions > 1:
-            return
-        if length < store.filled[0]:
-            self._ledger.clear()
-        unknown = np.arange(store.filled[0], length)
-        if incoming is None or not np.array_equal(incoming[: len(unknown)], unknown):
-            self._ledger.record_stored(storage, unknown)
-
-    def mark_update(self, index: Any, *, storage: Storage | None = None) -> None:
-        """Treat the rows at `index` as newly written."""
-        with self._lock:
-            storage = self._storage() if storage is None else storage
-            if storage is None:
-                raise TypeError("mark_update needs storage=, from which it reads the rows")
-            if type(index) is int:
-                slots, lowest, highest = np.array([index]), index, index
-            else:
-                slots = np.array(inputs.slots(index, storage).numpy(force=True))
-                lowest, highest = slots.min(initial=0), slots.max(initial=-1)
-            if lowest < -1 or highest >= len(storage):
-                outside = lowest if lowest < -1 else highest
-                raise IndexError(f"index {outside} is outside the {len(storage)} filled slots")
-            slots = slots[slots >= 0] if lowest < 0 else slots
-            self._follow(storage, slots)
-            self._ledger.record_stored(storage, slots)
-
-    def _record(self, storage: Storage, slots: np.ndarray, reading: Reading) -> None:
-        """`mark_update`, for a writer that has had the rows read already."""
-        self._follow(storage, slots)
-        self._ledger.record(storage, slots, reading)
-        self._ledger.review(storage)
-
-    def add(self, index: Any) -> None:
-        """Nothing is left to do: `mark_update` has seen the row."""
-
-    extend = add
-
-    def _empty(self) -> None:
-        with self._lock:
-            self._ledger.clear()
-
     # Drawing and updating
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Tensor]]:
@@ -267,7 +164,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
                 self._check_draw(batch_size)
             uniforms = self._uniforms(batch_size, store.device)
             draw = store.draw
-            if self._similarity == "cosine":
+            if self._cosine:
                 draw = partial(draw, overlap=self._ledger.overlap(storage))  # type: ignore[call-arg]
             index, weights = draw(active, uniforms, not self._frozen, self.dtype)
             info = {"priority_weight": weights}
@@ -358,7 +255,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
         with self._lock:
             return self._ledger.stats(partition)
 
-    # Saving and sharing
+    # Saving
 
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = self._ledger.learned() | {"writes": self._ledger.store.writes}
@@ -385,7 +282,7 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
                 array[...] = state_dict["arrays"][name].numpy(force=True)
             for partition, snapshot in enumerate(state_dict["partitions"]):
                 self._ledger.restore(partition, snapshot)
-            self._storage = _no_storage  # The rows belong to whichever storage comes next.
+            self._detach()
 
     def dumps(self, path: str | Path) -> None:
         saving.write_file(self.state_dict(), Path(path, "sampler.pt"))
@@ -394,42 +291,13 @@ class RecencyPrioritizedSampler(PrioritizedSampler):
         self.load_state_dict(saving.read_file(Path(path, "sampler.pt")))
 
     def share_memory_(self) -> Self:
-        """Make this one sampler for all processes started from now on. Spawning does it itself."""
-        with self._lock:
-            if self._streams is not None:
-                raise RuntimeError("a partitioned sampler serves one process; share a plain one")
-            if not self._shared:
-                _share_rows(self._storage())
-                self._ledger.share_memory_()
-                self._shared = True
-                locks.lock_for_processes(self)
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        unsaved = {"_rng": None, "_storage": _no_storage, "_frozen": 0}
-        if get_spawning_popen() is not None:
-            return vars(self.share_memory_()) | unsaved
-        with self._lock:  # A copy made now, since another thread may write while it is pickled.
-            copied = {"_ledger": self._ledger.copy(), "_lock": None, "_shared": False}
-            return vars(self) | unsaved | copied
+        if self._streams is not None or self._ledger.store.partitions > 1:
+            raise RuntimeError("a partitioned sampler serves one process; share a plain one")
+        return super().share_memory_()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._active = self._active.copy()  # Ray delivers arrays read-only.
-        if not self._shared:
-            locks.lock_for_threads(self)
-
-
-def _share_rows(storage: Storage | None) -> None:
-    """A shared sampler over private rows would describe rows that other processes lack."""
-    if storage is None:
-        return
-    if isinstance(storage, ListStorage) or storage._compilable:
-        raise RuntimeError(
-            f"processes cannot share this {type(storage).__name__}; use a LazyTensorStorage or a "
-            "LazyMemmapStorage with compilable=False, or a RayReplayBuffer"
-        )
-    storage._share_memory_()
+        # Ray delivers arrays read-only.
+        super().__setstate__(state | {"_active": state["_active"].copy(), "_frozen": 0})
 
 
 def _unravel(index: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:

@@ -19,12 +19,14 @@ LANES = EFFECTS + CAUSES
 CLIP = 3.0
 # Deviations of each row that are put down to noise.
 SLACK = 0.5
+# A variance from few rows is often too small: from this many, it counts double.
+DOUBT = 8.0
 # A shift must be material: a group's spread counts as at least this share of all rows' spread.
 MATERIAL = 0.05
 # How fast the estimate of a shift in the causes follows them, and how much of it is excused.
 TRACKING, EXCUSED = 1 / 3, 1.0
 
-MOMENTS = [("count", "f8"), ("mean", "f8", LANES), ("variance", "f8", LANES)]
+MOMENTS = [("count", "f8"), ("centre", "f8", LANES), ("variance", "f8", LANES)]
 ENTRY = np.dtype(
     [
         *MOMENTS,
@@ -68,8 +70,9 @@ def _fold(sketch: np.ndarray, first: int, lanes: int, column: int, value: float)
 @inlined
 def _deviation(entry: np.record, overall: np.record, sketch: np.ndarray, lane: int) -> float:
     # The second term keeps rounding in float32 rows from passing for a change.
-    floor = MATERIAL**2 * overall.variance[lane] + 1e-12 * overall.mean[lane] ** 2 + 1e-200
-    return (sketch[lane] - entry.mean[lane]) / np.sqrt(entry.variance[lane] + floor)
+    floor = MATERIAL**2 * overall.variance[lane] + 1e-12 * overall.centre[lane] ** 2 + 1e-200
+    variance = entry.variance[lane] * (1 + DOUBT / entry.count)
+    return (sketch[lane] - entry.centre[lane]) / np.sqrt(variance + floor)
 
 
 @inlined
@@ -105,7 +108,7 @@ def learn(entry: np.record, sketch: np.ndarray) -> None:
     """The variance is from successive differences, so that a drift does not pass for noise."""
     if entry.count == 0:
         for lane in range(LANES):
-            entry.mean[lane], entry.previous[lane], entry.variance[lane] = 0.0, sketch[lane], 0.0
+            entry.centre[lane], entry.previous[lane], entry.variance[lane] = 0.0, sketch[lane], 0.0
         for lane in range(EFFECTS):
             entry.up[lane] = entry.down[lane] = entry.shift[lane] = entry.evidence = 0.0
     entry.count += 1
@@ -113,7 +116,7 @@ def learn(entry: np.record, sketch: np.ndarray) -> None:
     for lane in range(LANES):
         step = sketch[lane] - entry.previous[lane]
         entry.variance[lane] += (step * step / 2 - entry.variance[lane]) * share_of_steps
-        entry.mean[lane] += (sketch[lane] - entry.mean[lane]) * share
+        entry.centre[lane] += (sketch[lane] - entry.centre[lane]) * share
         entry.previous[lane] = sketch[lane]
 
 
@@ -122,7 +125,7 @@ def learn_overall(overall: np.record, sketch: np.ndarray) -> None:
     overall.count += 1
     share = 1 / overall.count
     for lane in range(LANES):
-        gap = sketch[lane] - overall.mean[lane]
-        overall.mean[lane] += gap * share
-        square = gap * (sketch[lane] - overall.mean[lane])
+        gap = sketch[lane] - overall.centre[lane]
+        overall.centre[lane] += gap * share
+        square = gap * (sketch[lane] - overall.centre[lane])
         overall.variance[lane] += (square - overall.variance[lane]) * share

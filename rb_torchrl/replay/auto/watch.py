@@ -68,7 +68,12 @@ class Watch(Shareable):
 
 
 def _unpack(snapshot: Snapshot) -> list[np.ndarray]:
-    kinds = {"ways": np.int64, "tags": alarms.TAG, "entries": cusum.ENTRY, "totals": alarms.TOTAL}
+    kinds = {
+        "ways": np.dtype("i8"),
+        "tags": alarms.TAG,
+        "entries": cusum.ENTRY,
+        "totals": alarms.TOTAL,
+    }
     saved = {name: snapshot[f"watch_{name}"].numpy(force=True) for name in kinds}
     return [np.frombuffer(saved[name].tobytes(), kind) for name, kind in kinds.items()]
 

@@ -123,7 +123,7 @@ class TreeStore(WeightStore):
         old_tau = self.tree.head["tau"].copy()
         self.rule[name] = values
         adopt_rule(self.tree, self.rule)
-        for partition in changed:
+        for partition in changed.tolist():
             if name == "tau":
                 groups = self._groups(partition)
                 groups["offset"] += (old_tau - self.tree.head["tau"])[partition] * groups["count"]
