@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test lint wheel bench gpu-wheels gpu
 
 train: .venv/.installed
 	$(BIN)/rb-torchrl fit --config configs/blocking_maze.yaml
@@ -13,6 +13,27 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+wheel: .venv/.installed
+	.ci/check-wheel
+
+bench: .venv/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.replay_speed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.replay_doors
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fit_speed
+
+# What a GPU machine with Python 3.12, torch, Numba, Lightning, TensorBoard and pytest still lacks.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest .wheels \
+		'torchrl==0.15.*' 'tensordict==0.15.*' hoptorch pyvers jsonargparse docstring-parser \
+		typeshed-client gymnasium farama-notifications
+
+gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .wheels/site .wheels/*.whl
+	PYTHONPATH=.wheels/site $(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
+	PYTHONPATH=.wheels/site $(PYTHON) -m pytest -q -m cuda
+	PYTHONPATH=.wheels/site $(PYTHON) -m benchmarks.replay_speed --parts cuda
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

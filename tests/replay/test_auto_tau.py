@@ -58,6 +58,19 @@ def test_a_steady_stream_keeps_the_effective_sample_size_of_per(noise, groups, w
             assert effective_size(ours) > 0.8 * effective_size(per)
 
 
+@pytest.mark.parametrize("noise", ["heavy tails", "coin", "skewed"])
+@pytest.mark.parametrize("seed", range(3))
+def test_heavy_tails_in_many_variables_are_not_a_change_everywhere(noise, seed):
+    rng = np.random.default_rng(seed)
+    replay, state = buffer(8000), rng.normal(size=(8000, 8))
+    following = state + NOISES[noise](rng, (8000, 8))
+    for part in transitions(state, NOISES[noise](rng, 8000), following, np.arange(8000) % 4).split(
+        400
+    ):
+        replay.extend(part)
+        assert effective_size(replay) > 0.8 * len(replay)
+
+
 def test_draws_without_writes_fade_nothing():
     replay = buffer(101)
     replay.extend(transitions(np.zeros(100, int), np.zeros(100)))

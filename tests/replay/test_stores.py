@@ -90,7 +90,9 @@ class Machine(RuleBasedStateMachine):
         rng = np.random.default_rng(seed)
         slots = np.arange(self.filled, self.filled + count)
         slots = np.where(slots < self.capacity, slots, rng.integers(self.capacity, size=count))
-        keys = rng.integers(self.groups, size=count)
+        self.put(slots, rng.integers(self.groups, size=count), fade)
+
+    def put(self, slots, keys, fade):
         if self.within:
             self.largest = max(
                 np.delete(self.priority[: self.filled], slots[slots < self.filled]), default=1.0
@@ -99,7 +101,7 @@ class Machine(RuleBasedStateMachine):
             self.decay[self.key == key] += fade
             self.key[slot], self.priority[slot] = key, self.largest
             self.count[slot] = self.decay[slot] = 0
-        self.filled = min(self.filled + count, self.capacity)
+        self.filled = max(self.filled, slots.max(initial=-1) + 1)
         write(self.store, slots, keys, fade)
 
     @precondition(lambda self: self.filled)
@@ -123,6 +125,19 @@ class Machine(RuleBasedStateMachine):
             if slot != -1:
                 self.priority[slot], self.largest = priority, max(self.largest, priority)
         update(self.store, slots, [priority for _, priority in entries])
+
+    @rule(decay=st.sampled_from([0.5, 800.0]))
+    def fade_all(self, decay):
+        self.decay += decay
+        self.store.fade_all(0, decay)
+
+    @precondition(lambda self: self.filled == self.capacity)
+    @rule(seed=st.integers(0, 999), fade=st.sampled_from([0, 900.0]))
+    def overwrite_in_order(self, seed, fade):
+        """As a large `extend` does, in which new rows take over the places of old ones."""
+        rng = np.random.default_rng(seed)
+        slots = np.flatnonzero(rng.random(self.capacity) < 0.7)
+        self.put(slots, rng.integers(self.groups + 1, size=len(slots)), fade)
 
     @rule(tau=TAUS, alpha=ALPHAS)
     def assign(self, tau, alpha):
