@@ -26,7 +26,7 @@ bench: .venv/.installed
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest .wheels \
-		'torchrl==0.15.*' 'tensordict==0.15.*' hoptorch pyvers jsonargparse docstring-parser \
+		'torchrl==0.15.*' 'tensordict==0.15.*' hoptorch pyvers 'jsonargparse<5' docstring-parser \
 		typeshed-client gymnasium farama-notifications
 
 gpu:

@@ -113,7 +113,8 @@ class DenseStore(WeightStore):
         for partition, numbers in zip(partitions.tolist(), shares, strict=True):
             rule, span = self.rule[partition], self._span(partition)
             logs = log_weights(self.priority[span], self.column("decay", partition), rule)
-            cumulative = logs.softmax(0).cumsum_(0)
+            # Not softmax, which a GPU computes for one long row on a single multiprocessor.
+            cumulative = (logs - logs.max()).exp_().cumsum_(0)
             rows = torch.searchsorted(cumulative, numbers * cumulative[-1], right=True)
             slots = rows if self.partitions == 1 else rows * self.partitions + partition
             if rule["full_importance"]:

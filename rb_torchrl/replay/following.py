@@ -12,10 +12,8 @@ from torchrl.data import ListStorage, PrioritizedSampler, Storage
 from rb_torchrl.replay import inputs, locks
 from rb_torchrl.replay.dense import DenseStore
 from rb_torchrl.replay.ledger import Ledger, Reading
-from rb_torchrl.replay.store import WeightStore
+from rb_torchrl.replay.store import CPU, WeightStore
 from rb_torchrl.replay.tree import TreeStore
-
-CPU = torch.device("cpu")
 
 
 def _no_storage() -> None:

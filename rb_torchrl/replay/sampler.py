@@ -13,10 +13,10 @@ from torch import Tensor
 from torchrl.data import Storage
 
 from rb_torchrl.replay import inputs, saving
-from rb_torchrl.replay.following import CPU, FollowingSampler
+from rb_torchrl.replay.following import FollowingSampler
 from rb_torchrl.replay.ledger import Ledger
 from rb_torchrl.replay.similarity import Grouping
-from rb_torchrl.replay.store import RULE
+from rb_torchrl.replay.store import CPU, RULE
 from rb_torchrl.streams import Streams
 
 FLOATS = (torch.float32, torch.float64)

@@ -1,6 +1,5 @@
 """The sampler's saved form: tensors, numbers and text, which `weights_only=True` loads."""
 
-import os
 import pickle
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rb_torchrl.atomic import replacing
 from rb_torchrl.replay import inputs
 from rb_torchrl.replay.auto import watch
 from rb_torchrl.replay.ledger import Ledger
@@ -19,17 +19,8 @@ SETTINGS = ("alpha", "beta", "eps", "tau", "min_weight")
 
 
 def write_file(state: dict[str, Any], path: Path) -> None:
-    """Replace the file whole, or leave it as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, partial.open("wb") as file:
+        torch.save(state, file)
 
 
 def read_file(path: Path) -> dict[str, Any]:

@@ -25,6 +25,7 @@ SMALLEST_PRIORITY = float(np.finfo(np.float64).tiny)
 # A number below this, times a total, stays below the total after rounding.
 ALMOST_ONE = 1 - 2.0**-52
 
+CPU = torch.device("cpu")
 Snapshot = dict[str, Tensor]
 
 
@@ -56,7 +57,7 @@ def bad_update(slots: np.ndarray, priorities: np.ndarray, position: int) -> Exce
 class WeightStore(Shareable, ABC):
     """Each row's priority, group, draw count and decay, and draws by the rule."""
 
-    device = torch.device("cpu")
+    device = CPU
 
     def __init__(self, capacity: int, rule: np.ndarray, max_within_buffer: bool) -> None:
         self.capacity = capacity
