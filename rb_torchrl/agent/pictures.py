@@ -6,13 +6,11 @@ from functools import cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-WIDTH = 400
-CAPTION_HEIGHT = 38
+# TensorBoard shrinks anything wider by dropping pixels, which ruins text.
+WIDTH = 270
+CAPTION_HEIGHT = 32
 LINE_COLUMNS = 10  # a task that is one long row is wrapped like text
-SHADES = 64
-# Palette indices after the shades.
-PAPER, INK, WALL, GOAL = range(SHADES, SHADES + 4)
-INKS = [(255, 255, 255), (20, 20, 25), (75, 78, 88), (20, 130, 60)]
+PAPER, INK, WALL, GOAL = (255, 255, 255), (20, 20, 25), (75, 78, 88), (20, 130, 60)
 BLUES = (240, 245, 252), (70, 145, 230)
 ORANGES = (254, 247, 238), (240, 110, 20)
 
@@ -50,16 +48,14 @@ def _board(
     side = max(WIDTH // columns, 4)
     row, column = np.divmod(np.arange(grid.size), columns)
     corners = np.stack([column * side, row * side + CAPTION_HEIGHT], 1)
-    colours = np.where(cells == "#", WALL, (shades.clip(0, 1) * (SHADES - 1)).astype(int))
-    colours[cells == "G"] = GOAL
+    pale, deep = np.array(ramp)
+    colours = (pale + shades.clip(0, 1)[:, None] * (deep - pale)).astype(int)
+    colours[cells == "#"], colours[cells == "G"] = WALL, GOAL
 
-    image = Image.new("P", (columns * side, int(corners[-1, 1]) + side), PAPER)
-    image.putpalette(
-        np.vstack([np.linspace(ramp[0], ramp[1], SHADES), INKS]).astype("u1").tobytes()
-    )
+    image = Image.new("RGB", (columns * side, int(corners[-1, 1]) + side), PAPER)
     draw = ImageDraw.Draw(image)
     for cell, (x, y), colour in zip(cells, corners.tolist(), colours.tolist(), strict=True):
-        draw.rectangle((x, y, x + side - 2, y + side - 2), colour)
+        draw.rectangle((x, y, x + side - 2, y + side - 2), tuple(colour))
         if cell in "SG":
             draw.text((x + 2, y), cell, INK if cell == "S" else PAPER, _font())
     draw.text((2, 0), caption, INK, _font(), spacing=2)
@@ -68,4 +64,4 @@ def _board(
 
 @cache
 def _font() -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
-    return ImageFont.load_default(15)
+    return ImageFont.load_default(13)
