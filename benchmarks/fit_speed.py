@@ -10,11 +10,13 @@ import argparse
 import math
 import time
 from collections import defaultdict
+from functools import partial
 from statistics import mean, median
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer, seed_everything
+from torchrl.envs import GymEnv
 
 from benchmarks.stock_agent import StockAgent
 from rb_torchrl import envs
@@ -22,7 +24,18 @@ from rb_torchrl.agent.arithmetic import fast_arithmetic
 from rb_torchrl.agent.config import TRAINER_DEFAULTS, build_module, load_config, quiet_lightning
 from rb_torchrl.agent.files import TimedCheckpoint
 
-TASKS = {"blocking_maze": envs.BlockingMaze, "random_walk": envs.RandomWalk}
+TASKS = {
+    "blocking_maze": envs.BlockingMaze,
+    "random_walk": envs.RandomWalk,
+    "cartpole": partial(GymEnv, "CartPole-v1", categorical_action_encoding=True),
+}
+# The stock agent's settings, where a task's config has others.
+SAME_AGENT = {
+    "model.hidden": None,
+    "model.batch_size": 10,
+    "model.target": "sarsa",
+    "model.target_period": None,
+}
 
 
 def seconds_to_fit(module: LightningModule, **options: Any) -> float:
@@ -47,7 +60,7 @@ def time_stock(task: str, steps: int) -> Timing:
 
 
 def time_ours(task: str, runs: int, episodes: int, logged: bool = False) -> Timing:
-    module = build_module(load_config(task, overrides={"model.runs": runs}))
+    module = build_module(load_config(task, overrides=SAME_AGENT | {"model.runs": runs}))
     step, stepping = module._step, 0.0
 
     def timed_step(cohort: Any) -> Any:

@@ -93,7 +93,9 @@ def test_tensorboard_holds_the_episodes_diagnostics_and_pictures(finished):
     assert board.Tags()["images"] == ["grid/greedy_policy", "grid/replay_mass"]
     for tag in board.Tags()["images"]:
         picture = Image.open(io.BytesIO(board.Images(tag)[0].encoded_image_string))
-        assert len(picture.getcolors()) > 4
+        assert (
+            sum(pixels > 400 for pixels, _ in picture.getcolors(2**16)) > 4
+        )  # Cells of each shade.
     assert b"epsilon_decay" in board.PluginTagToContent("hparams")["_hparams_/session_start_info"]
     manual = (Path(__file__).parents[1] / "docs/tensorboard.md").read_text()
     assert [tag for tag in board.Tags()["scalars"] if f"`{tag}`" not in manual] == []

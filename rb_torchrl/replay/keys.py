@@ -19,13 +19,15 @@ from rb_torchrl.replay.spans import I8, span
 from rb_torchrl.streams import GOLDEN, mix
 
 CUTS = 8
+# This many numbers that are not just 0 and 1 are taken for an image, whatever their shape.
+FLAT_IMAGE = 256
 
 
 @inlined
 def _digest(row: int, spec: np.record, field: int) -> tuple[np.uint64, bool]:
-    """A hash of one field of a row, and whether it holds a fraction."""
+    """A hash of one field of a row, and whether it is too fine for rows to repeat."""
     salt = np.uint64(field + 1) << np.uint64(40)
-    total, fraction = salt * np.uint64(spec.size), False
+    total, fine = salt * np.uint64(spec.size), False
     for column in range(spec.size):
         value = number_at(row, spec.kind, column)
         if value != 0:  # So -0.0 equals 0.0, and one-hot rows are quick.
@@ -33,9 +35,10 @@ def _digest(row: int, spec: np.record, field: int) -> tuple[np.uint64, bool]:
                 bits = np.uint64(span(row, 0, I8)[column])
             else:
                 bits = np.float64(value if value == value else np.nan).view(np.uint64)
-            fraction |= spec.kind <= FLOAT64 and abs(value - np.rint(value)) > 0
+            fine |= spec.kind <= FLOAT64 and abs(value - np.rint(value)) > 0
+            fine |= spec.size >= FLAT_IMAGE and abs(value) > 1
             total += mix(bits + (salt + np.uint64(column)) * GOLDEN)
-    return total, fraction
+    return total, fine
 
 
 @inlined
@@ -59,7 +62,7 @@ def keys_of(
     cuts: np.ndarray,
     outdated: np.ndarray,
 ) -> np.ndarray:
-    """A field turns `coarse` at its first fraction, which leaves earlier keys `outdated`."""
+    """A field turns `coarse` at its first fine row, which leaves earlier keys `outdated`."""
     layout, keys, heights = Layout(*arrays), np.empty(len(partitions), np.int64), np.empty(CUTS)
     for i in range(len(partitions)):
         partition, key, in_cells = np.uint64(partitions[i]), np.uint64(0), False
@@ -68,8 +71,8 @@ def keys_of(
             if spec.use == IGNORED:
                 continue
             if not coarse[partition, field]:
-                digest, fraction = _digest(row, spec, field)
-                if not (spec.use == CELLS or (fraction and spec.use == UNDECIDED)):
+                digest, fine = _digest(row, spec, field)
+                if not (spec.use == CELLS or (fine and spec.use == UNDECIDED)):
                     key += digest
                     continue
                 coarse[partition, field] = outdated[partition] = True

@@ -22,7 +22,7 @@ MAX_FIELDS = 256
 FLOAT32, FLOAT64, INT64, UINT8 = range(4)
 KINDS = {torch.float32: FLOAT32, torch.float64: FLOAT64, torch.int64: INT64}
 KINDS |= {torch.uint8: UINT8, torch.bool: UINT8}
-# How a field is compared. An undecided one is exact until it shows a fraction.
+# How a field is compared. An undecided one is exact until it shows that it is not discrete.
 IGNORED, EXACT, UNDECIDED, CELLS = range(4)
 # What a field is to a transition. A moving state is one whose next state is known.
 STATE, MOVING_STATE, ACTION, NEXT_STATE, REWARD = range(5)

@@ -119,6 +119,7 @@ OBSERVATIONS = {
     "outliers": lambda rng, n: rng.standard_cauchy((n, 3)),
     "drifting": lambda rng, n: rng.normal(size=(n, 4)) + np.linspace(0, 100, n)[:, None],
     "noisy pixels": lambda rng, n: rng.integers(256, size=(n, 12, 12, 3), dtype=np.uint8),
+    "flat pixels": lambda rng, n: rng.integers(256, size=(n, 300), dtype=np.uint8),
     "sparse pixels": squares,
 }
 

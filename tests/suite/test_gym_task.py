@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from importlib.util import find_spec
 from io import BytesIO
 
 import gymnasium as gym
@@ -14,7 +15,9 @@ from rb_torchrl.agent.config import load_config, train
 from rb_torchrl.cli import main
 from rb_torchrl.envs import GymTask, PermuteActions, RotateObservations
 
-IDS = ["CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "MinAtar/Breakout-v1"]
+BREAKOUT = "MinAtar/Breakout-v1"
+MINATAR = pytest.mark.skipif(not find_spec("minatar"), reason="needs the minatar extra")
+IDS = ["CartPole-v1", "FrozenLake-v1", "Blackjack-v1", pytest.param(BREAKOUT, marks=MINATAR)]
 
 
 class Counter(gym.Env):
@@ -108,7 +111,9 @@ def test_a_copy_depends_on_its_own_seed_alone(id):
     [
         {"wrappers": [partial(RotateObservations, after=1, over=5)]},
         {"id": "FrozenLake-v1"},
-        {"id": "MinAtar/Breakout-v1", "wrappers": [partial(PermuteActions, after=2)]},
+        pytest.param(
+            {"id": BREAKOUT, "wrappers": [partial(PermuteActions, after=2)]}, marks=MINATAR
+        ),
     ],
 )
 @pytest.mark.filterwarnings("error:the task did not repeat")
