@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from rb_torchrl.studies.files import replacing
+from rb_torchrl.atomic import replacing
 from rb_torchrl.studies.statistics import interval
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -61,7 +61,7 @@ def plot_sensitivity(panels: Panels, metric: str, setting: str, name: str, path:
             _band(axes, *columns, marker="o", markersize=3, **style)
             if not to_scale:
                 ticks = [
-                    value if np.isnan(number) else f"{number:.5g}"
+                    value if np.isnan(number) else f"{number:.3g}"
                     for value, number in zip(values, numbers, strict=True)
                 ]
                 axes.set_xticks(range(len(ticks)), ticks, rotation=40, ha="right")
@@ -85,7 +85,7 @@ def _figure(
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     with mpl.rc_context(STYLE):  # type: ignore[arg-type]
-        legend_columns = max(1, min(len(names), 40 * max(columns, 2) // (max(map(len, names)) + 6)))
+        legend_columns = max(1, min(len(names), 45 * max(columns, 2) // (max(map(len, names)) + 6)))
         height = 2.9 * rows + 0.25 * math.ceil(len(names) / legend_columns)
         figure = Figure((max(3.5 * columns, 6.5), height), layout="constrained")
         grid = [figure.add_subplot(rows, columns, n + 1, title=t) for n, t in enumerate(panels)]

@@ -2,25 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 
 import pandas as pd
 
+from rb_torchrl.atomic import replacing
+
 # A spreadsheet would run a cell that starts like this, unless it is a plain number.
 FORMULA = r"(?='*(?:[=@\t\r]|[+-](?![\d.]+(?:e[+-]?\d+)?$)))"
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file that takes the place of `path` once the block has ended well."""
-    scratch = path.with_name(f".partial-{path.name}")
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

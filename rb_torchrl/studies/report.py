@@ -6,8 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from rb_torchrl.atomic import replacing
 from rb_torchrl.studies.figures import Panels, plot_curves, plot_sensitivity
-from rb_torchrl.studies.files import markdown, replacing, write_csv
+from rb_torchrl.studies.files import markdown, write_csv
 from rb_torchrl.studies.results import condition_columns, is_setting
 from rb_torchrl.studies.statistics import (
     LOWER_IS_BETTER,
