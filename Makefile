@@ -36,6 +36,7 @@ gpu:
 	PYTHONPATH=.wheels/site $(PYTHON) -m benchmarks.replay_speed --parts cuda
 
 .venv/.installed: pyproject.toml
+	@echo "Installing into .venv. The first time, this takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

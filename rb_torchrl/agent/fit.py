@@ -115,5 +115,5 @@ def _summarise(module: SarsaModule, folder: Path) -> None:
     stopped = f", {len(module.diverged)} diverged" if module.diverged else ""
     print(
         f"{sum(steps) / max(len(steps), 1):.1f} steps per episode over {len(steps)} episodes "
-        f"of {module.runs} run{'s' * (module.runs > 1)}{stopped}. Results are in {folder}"
+        f"in all, from {module.runs} run{'s' * (module.runs > 1)}{stopped}. Results are in {folder}"
     )

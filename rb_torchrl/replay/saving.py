@@ -62,6 +62,11 @@ def state_of(ledger: Ledger, capacity: int, arrays: dict[str, np.ndarray]) -> di
 def check(state: Any, ledger: Ledger, capacity: int, arrays: dict[str, np.ndarray]) -> None:
     """Raise unless the whole state can be loaded."""
     found = state.get("format") if isinstance(state, dict) else None
+    if isinstance(state, dict) and "_sum_tree" in state:
+        raise ValueError(
+            "this state is a PrioritizedSampler's, whose format has no groups; load it into a "
+            "buffer with that sampler, then call buffer.set_sampler with this one"
+        )
     if found != FORMAT:
         raise ValueError(
             f"this is not a RecencyPrioritizedSampler's state in format {FORMAT}: its format is "

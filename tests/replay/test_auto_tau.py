@@ -168,3 +168,12 @@ def test_evidence_survives_saving(tmp_path):
         replay.extend(transitions(np.zeros(4, int), np.ones(4)))
         assert replay.sampler.stats()["changes"] == 1
     assert torch.equal(twin.sampler.probabilities(), original.sampler.probabilities())
+
+
+def test_a_similarity_function_finds_a_change_along_one_of_many_variables():
+    rng = np.random.default_rng(5)
+    replay = buffer(4000, similarity=lambda rows: (rows["observation"][:, 0] * 2).floor().long())
+    for sign in [1] * 40 + [-1] * 40:
+        state = rng.normal(size=(50, 17))
+        replay.extend(transitions(state, sign * state[:, 0], state + 0.1))
+    assert replay.sampler.probabilities()[:2000].sum() < 0.05
