@@ -37,13 +37,16 @@ def _stretch(slots: Span, start: int, partitions: int, rows: Span) -> tuple[int,
 def write(
     places: np.ndarray, written: np.ndarray, slots: np.ndarray, keys: np.ndarray, fades: np.ndarray
 ) -> None:
-    scratch, start = np.empty(2 * len(slots), np.int64), 0
+    scratch, start = np.zeros(3 * len(slots), np.int64), 0
     links = span(scratch.ctypes.data + 8 * len(slots), 2 * len(slots), I4)
+    vacancies = span(scratch.ctypes.data + 16 * len(slots), 2 * len(slots), I4)
     while start < len(slots):
         all_slots = span(slots.ctypes.data, len(slots), I8)
         p, count = _stretch(all_slots, start, len(places), span(scratch.ctypes.data, 0, I8))
         tree, table, own = tree_at(places[p]), table_at(places[p], TABLE), slice(start, None)
-        added = membership.write(tree, table, scratch[:count], keys[own], fades[own], links)
+        added = membership.write(
+            tree, table, scratch[:count], keys[own], fades[own], links, vacancies
+        )
         settle(tree)
         span_of(places[p], FILLED, I8)[0] += added
         writes = span_of(places[p], WRITES, I8)

@@ -161,45 +161,56 @@ def _prefetch_last(tree: Tree, group: int) -> None:
 
 
 @inlined
-def _vacate(tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray, links: Span) -> None:
+def _vacate(
+    tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray, links: Span, vacancies: Span
+) -> None:
     """Take the old rows out, but leave a place open for each new row of the same group.
 
     A new row that steps into such a place moves no other. `links[2 * i]` is the place that row
-    `i` left, and `links[2 * i + 1]` the next of its group's `open` ones.
+    `i` left. A group's `vacancies` is the first such `i` + 1, and `links[2 * i + 1]` the next.
     """
     for key in keys:
         group = find(table, key)
         if group >= 0:
-            tree.groups[group].open += 1
+            vacancies[group] += 1
     for i in range(len(rows)):
         prefetch_leaf(tree, rows[min(i + CHUNK, len(rows) - 1)])
         row = tree.rows[rows[i]]
-        if row.place and tree.groups[row.group].open:
-            tree.groups[row.group].open -= 1
+        if row.place and vacancies[row.group]:
+            vacancies[row.group] -= 1
         elif row.place:
             _leave(tree, table, rows[i])
             row.place = 0
     for group in range(table.tally[0].issued):
-        tree.groups[group].open = 0
+        vacancies[group] = 0
     for i in range(len(rows)):
         row = tree.rows[rows[i]]
         if row.place:
-            links[2 * i], links[2 * i + 1] = row.place, tree.groups[row.group].open
-            tree.groups[row.group].open, row.place = i + 1, 0
+            links[2 * i], links[2 * i + 1] = row.place, vacancies[row.group]
+            vacancies[row.group], row.place = i + 1, 0
 
 
 @routine
 def write(
-    tree: Tree, table: Table, rows: np.ndarray, keys: np.ndarray, fades: np.ndarray, links: Span
+    tree: Tree,
+    table: Table,
+    rows: np.ndarray,
+    keys: np.ndarray,
+    fades: np.ndarray,
+    links: Span,
+    vacancies: Span,
 ) -> int:
-    """Write rows in order, and return how many of them filled an empty slot."""
+    """Write rows in order, and return how many of them filled an empty slot.
+
+    `links` and `vacancies` are each room for two numbers a row. `vacancies` is zeros, and stays so.
+    """
     added, ascending = 0, True
     for i in range(len(rows)):
         added += tree.rows[rows[i]].place == 0
         ascending &= i == 0 or rows[i] > rows[i - 1]
     in_bulk = ascending and added < len(rows) and 2 * table.tally[0].issued < len(rows)
     if in_bulk:
-        _vacate(tree, table, rows, keys, links)
+        _vacate(tree, table, rows, keys, links, vacancies)
     else:
         added = 0  # Count them one by one: a slot may be here twice.
     for i in range(len(rows)):
@@ -219,8 +230,9 @@ def write(
             group.offset += fades[i]
         row.priority, row.group = tree.head[0].max_priority, index
         row.stamp, row.count_stamp = decay_of(tree, index), group.count
-        if group.open:
-            row.place, group.open = links[2 * group.open - 2], links[2 * group.open - 1]
+        if in_bulk and vacancies[index]:
+            entry = 2 * (vacancies[index] - 1)
+            row.place, vacancies[index] = links[entry], links[entry + 1]
         else:
             row.place = _grow(tree, index)
         _set_link(tree, row.place, ~rows[i])

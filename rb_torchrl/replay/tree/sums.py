@@ -29,10 +29,7 @@ LOOKAHEAD = 8
 ROW = np.dtype(
     [("priority", "f8"), ("stamp", "f8"), ("count_stamp", "i8"), ("group", "i4"), ("place", "i4")]
 )
-# `open` is 0 but during a write.
-GROUP = np.dtype(
-    [("count", "i8"), ("offset", "f8"), ("link", "i4"), ("size", "i4"), ("open", "i4")]
-)
+GROUP = np.dtype([("count", "i8"), ("offset", "f8"), ("link", "i4"), ("size", "i4")])
 # One cache line. A free node has no place, and its first link is the next free node.
 NODE = np.dtype(
     [("mass", "f8", 4), ("links", "i4", 4), ("scale", "f8"), ("place", "i4"), ("queued", "i4")]
