@@ -33,7 +33,9 @@ def reproduce(argv: list[str]) -> None:
         description="Make the paper's tables and figures. "
         "The same command continues an interrupted study.",
     )
-    parser.add_argument("--quick", action="store_true", help="a small version, in two minutes")
+    parser.add_argument(
+        "--quick", action="store_true", help="a small version: four runs of a few cells"
+    )
     parser.add_argument(
         "--out", type=Path, help="the folder for results (default: logs/paper or logs/paper-quick)"
     )

@@ -109,7 +109,9 @@ def pack(runs: Iterable[Run], workers: int, size: int) -> list[Population]:
     share = sum(population.cost for population in populations) / workers
     dealt = []
     for population in populations:
-        parts = min(len(population.runs), math.ceil(population.cost / share - 1e-9))
+        # Each part pays the fixed price again, which a slight imbalance is not worth.
+        split = len(populations) < workers or population.cost > 1.5 * share
+        parts = min(len(population.runs), math.ceil(population.cost / share - 1e-9)) if split else 1
         dealt += [Population(population.runs[n::parts]) for n in range(parts)]
     return sorted(dealt, key=lambda population: -population.cost)
 
