@@ -2,24 +2,18 @@
 
 import copy
 import hashlib
+import inspect
 import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, get_args
 
 from rb_torchrl.agent.config import load_config
 from rb_torchrl.studies.sweep_file import Trial
-
-SAMPLER_SETTINGS = ("alpha", "beta", "tau", "min_weight")
-# The settings in which the runs of one population can differ, by each name that a config allows.
-PER_RUN = {"model.lr": "lr"} | {
-    f"model.sampler.{infix}{name}": name
-    for name in SAMPLER_SETTINGS
-    for infix in ("", "init_args.")
-}
 
 
 @dataclass(frozen=True)
@@ -74,17 +68,16 @@ def resolve(trials: Iterable[Trial]) -> list[Run]:
     runs = []
     for trial in trials:
         settings = trial.fixed | trial.searched
-        numbers = {k: v for k, v in settings.items() if k in PER_RUN and _is_number(v)}
+        others = {k: v for k, v in settings.items() if not (_is_number(v) and _may_vary(k))}
+        names = _per_run(parsed(trial.configs, json.dumps(others, default=str)))
+        numbers = {k: v for k, v in settings.items() if k not in others and _name(k) in names}
         others = {key: value for key, value in settings.items() if key not in numbers}
-        config = parsed(trial.configs, json.dumps(others, default=str))
-        if not all(PER_RUN[key] in _holder(config, PER_RUN[key]) for key in numbers):
-            config, numbers = parsed(trial.configs, json.dumps(settings, default=str)), {}
-        config = _what_counts(config)
+        config = _what_counts(parsed(trial.configs, json.dumps(others, default=str)))
         for key, value in numbers.items():
-            _holder(config, PER_RUN[key])[PER_RUN[key]] = value
+            _holder(config, _name(key))[_name(key)] = value
         own = {
             name: float(_holder(config, name).pop(name))
-            for name in ("lr", *SAMPLER_SETTINGS)
+            for name in names
             if _is_number(_holder(config, name).get(name))
         }
         shared, episodes = json.dumps(config, sort_keys=True), config["trainer"]["max_epochs"]
@@ -125,15 +118,26 @@ def _what_counts(config: dict[str, Any]) -> dict[str, Any]:
     return {"trainer": trainer, "model": copy.deepcopy(model)}
 
 
-def _holder(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """The part of `config` in which `name` can be given for each run; empty if there is none."""
-    if name == "lr":
-        return config["model"]
+def _may_vary(key: str) -> bool:
+    return key == "model.lr" or key.startswith("model.sampler.")
+
+
+def _name(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _per_run(config: dict[str, Any]) -> list[str]:
+    """The step size, and the sampler's arguments whose types allow a value for each run."""
     sampler = config["model"]["sampler"]
-    ours = isinstance(sampler, dict) and sampler["class_path"].endswith(
-        ".RecencyPrioritizedSampler"
-    )
-    return sampler["init_args"] if ours else {}
+    if not isinstance(sampler, dict):
+        return ["lr"]
+    arguments = inspect.signature(resolve_name(sampler["class_path"]).__init__).parameters
+    return ["lr", *(n for n, a in arguments.items() if Sequence[float] in get_args(a.annotation))]
+
+
+def _holder(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """The part of `config` that has the setting `name`."""
+    return config["model"] if name == "lr" else config["model"]["sampler"]["init_args"]
 
 
 def _is_number(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Means, interquartile means and bootstrap intervals. The run is the unit that is resampled."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -55,9 +56,10 @@ def interval(
     if min(sample.shape[-1] for sample in samples) < 2:
         return estimate, estimate * np.nan, estimate * np.nan
     batch = max(1, 2**22 // max(sample.size for sample in samples))
-    low, high = stats.bootstrap(
-        samples, statistic, n_resamples=RESAMPLES, batch=batch, axis=-1, method="percentile", rng=0
-    ).confidence_interval
+    options = {"n_resamples": RESAMPLES, "batch": batch, "method": "percentile", "rng": 0}
+    # Raised for a sample with a gap, such as an episode that only some runs reached.
+    with warnings.catch_warnings(action="ignore", category=stats.DegenerateDataWarning):
+        low, high = stats.bootstrap(samples, statistic, axis=-1, **options).confidence_interval
     return estimate, low, high
 
 
