@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks import suite_scores as scores
-from rb_torchrl.agent.config import config_folder
+from rb_torchrl.shipped import config_folder
 from rb_torchrl.studies.figures import plot_curves
 from rb_torchrl.studies.results import EPISODES_FILE, is_setting, load_results
 from rb_torchrl.studies.sweep import run_sweep

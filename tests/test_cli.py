@@ -116,10 +116,22 @@ def test_numbers_mean_what_they_say(tmp_path):
     assert module.memory.sampler.tau == 0.01
 
 
+@pytest.mark.parametrize("configs", [(), ("blocking_maze",)])
+def test_another_class_has_its_own_defaults(configs, capsys):
+    other = "rb_torchrl.envs.RetentionMaze"
+    with pytest.raises(SystemExit):
+        main(["fit", *(f"--config={c}" for c in configs), f"--model.env={other}", "--print_config"])
+    printed = yaml.safe_load(capsys.readouterr().out)
+    for config in (printed, load_config(*configs, overrides={"model.env": other})):
+        assert config["model"]["env"]["init_args"]["max_steps"] == 40
+    assert load_config(*configs)["model"]["env"]["init_args"]["max_steps"] == 1000
+
+
 @pytest.mark.parametrize(
     ("argument", "named"),
     [
         ("--config=missing.yaml", "missing.yaml"),
+        ("--config=paper/tuning", "rb-torchrl sweep paper/tuning"),
         ("--ckpt_path=missing.ckpt", "missing.ckpt"),
         ("--model.gama=0.5", "gama"),
         ("--model.sampler.tua=1", "tua"),
@@ -195,6 +207,7 @@ def test_overrides_apply_on_resuming(finished, tmp_path):
         "--model.runs=2",
         "--model.capacity=31",
         "--model.hidden=[8]",
+        "--model.bias=false",
         "--model.target_period=5",
         "--model.sampler.similarity=none",
         "--seed_everything=3",

@@ -52,11 +52,11 @@ class Adam:
 
     def __init__(
         self,
+        lr: np.ndarray,
+        counts: np.ndarray,
         weights: Sequence[Tensor],
         means: Sequence[Tensor],
         squares: Sequence[Tensor],
-        lr: np.ndarray,
-        counts: np.ndarray,
     ) -> None:
         self.lr, self.counts = lr, counts
         self.tensors = [

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from rb_torchrl.replay.sampler import PerRun
+
 if TYPE_CHECKING:
     from rb_torchrl.agent.module import SarsaModule
 
@@ -23,11 +25,6 @@ def require_counts(**values: int | None) -> None:
         require(value is None or value >= 1, name, value, "at least 1")
 
 
-def require_fractions(**values: float) -> None:
-    for name, value in values.items():
-        require(0 <= value <= 1, name, value, "from 0 to 1")
-
-
 def run_seeds(runs: int, seeds: Sequence[int] | None) -> list[int]:
     """`seeds` if given. Otherwise a range that depends on torch's seed and meets no other's."""
     require(1 <= runs <= SEEDS_PER_GLOBAL_SEED, "runs", runs, f"from 1 to {SEEDS_PER_GLOBAL_SEED}")
@@ -39,11 +36,27 @@ def run_seeds(runs: int, seeds: Sequence[int] | None) -> list[int]:
     return [int(seed) for seed in seeds]
 
 
-def step_sizes(lr: float | Sequence[float], runs: int) -> np.ndarray:
-    sizes = np.array(lr, np.float64)
-    require(sizes.shape in ((), (runs,)), "lr", lr, f"one number, or {runs}: one for each run")
+def _by_run(name: str, value: PerRun, runs: int) -> np.ndarray:
+    values = np.array(value, np.float64)
+    require(values.shape in ((), (runs,)), name, value, f"one number, or {runs}: one for each run")
+    return np.full(runs, values)
+
+
+def step_sizes(lr: PerRun, runs: int) -> np.ndarray:
+    sizes = _by_run("lr", lr, runs)
     require(bool(((sizes > 0) & (sizes < np.inf)).all()), "lr", lr, "finite and above 0")
-    return np.full(runs, sizes)
+    return sizes
+
+
+def schedules(epsilon: PerRun, decay: PerRun, floor: float, runs: int) -> np.ndarray:
+    """Each run's row of `epsilon_schedule`'s argument."""
+    columns = []
+    for name, value in (("epsilon", epsilon), ("epsilon_decay", decay)):
+        columns.append(values := _by_run(name, value, runs))
+        require(bool(((values >= 0) & (values <= 1)).all()), name, value, "from 0 to 1")
+    least = columns[0].min()
+    require(0 <= floor <= least, "min_epsilon", floor, f"from 0 to {least}")
+    return np.stack([*columns, np.full(runs, floor)], 1)
 
 
 def budget(max_epochs: int | None) -> float:
@@ -77,11 +90,13 @@ def check_trainer(trainer: Any) -> None:
 
 def structure(module: "SarsaModule") -> dict[str, Any]:
     """The settings that the saved state depends on. All others may change on resuming."""
+    network = module.learner.network
+    shapes = [weight for weight, *_ in network.layers]
     return {
         "model.runs": module.runs,
         "model.seeds (or seed_everything)": module.seeds,
         "model.env": type(module.task.env).__name__,
-        "model.hidden": [weight for weight, *_ in module.learner.network.layers],
+        "model.hidden": shapes if network.bias else [*shapes, "model.bias: false"],
         "model.capacity": module.memory.capacity,
         "whether model.batch_size leaves room for replay": module.memory.draws > 0,
         "whether model.target_period is set": module.learner.target_period is not None,

@@ -1,4 +1,4 @@
-"""Configs by name or path, and the modules and quiet fits that they describe."""
+"""The parser of configs, and the modules and quiet fits that they describe."""
 
 import json
 import logging
@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy as np
 import yaml
-from jsonargparse import ActionConfigFile
+from jsonargparse import ActionConfigFile, Namespace
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.cli import LightningArgumentParser
 
 from rb_torchrl.agent.checks import require
 from rb_torchrl.agent.module import SarsaModule
+from rb_torchrl.shipped import find_config
 
 TRAINER_DEFAULTS = {
     "accelerator": "cpu",
@@ -37,37 +38,17 @@ NOISE = ".*(number of training batches|GPU available but|LeafSpec).*"
 TYPE_DUMPS = r"Type \S*Callable.* expects a function or a callable class: | Got value: Namespace.*"
 
 
-def config_folder() -> Path:
-    """The shipped configs: inside an installed package, or beside a checked-out one."""
-    package = Path(__file__).parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-
-
-def find_config(name: str | Path) -> Path:
-    """The file at `name`, or else the shipped config of that name, such as `agents/per`."""
-    if Path(name).is_file():
-        _check_yaml(Path(name))
-        return Path(name)
-    folder = config_folder()
-    shipped = {
-        path.relative_to(folder).with_suffix("").as_posix(): path for path in folder.rglob("*.yaml")
-    }
-    key = Path(name).as_posix().removeprefix("configs/").removesuffix(".yaml")
-    if key not in shipped:
-        raise FileNotFoundError(
-            f"config must be a file or one of {', '.join(sorted(shipped))}, got {str(name)!r}"
-        )
-    return shipped[key]
-
-
-def _check_yaml(path: Path) -> None:
-    # The parser's own complaint would not say which file it is about.
-    try:
-        with path.open("rb") as file:
-            content = yaml.safe_load(file)
-    except yaml.YAMLError as error:
-        raise ValueError(f"config must be valid YAML: {error}") from error
-    require(isinstance(content, dict), f"config {path}", content, "a mapping of options")
+class Parser(LightningArgumentParser):
+    def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
+        """Without the default classes' own defaults, which any other class would inherit."""
+        defaults = super().get_defaults(*args, **kwargs)
+        for part in ("model.env", "model.sampler", "model.writer"):
+            if isinstance(spec := defaults.get(part), Namespace):
+                owner: Any = locate(spec.class_path)
+                for name, parameter in signature(owner.__init__).parameters.items():
+                    if parameter.default is not parameter.empty:
+                        spec.init_args.pop(name, None)
+        return defaults
 
 
 def add_fit_options(parser: LightningArgumentParser) -> None:
@@ -168,8 +149,8 @@ def quiet_lightning() -> Iterator[None]:
 
 
 @cache
-def _parser() -> LightningArgumentParser:
-    parser = LightningArgumentParser(exit_on_error=False)
+def _parser() -> Parser:
+    parser = Parser(exit_on_error=False)
     parser.add_argument("--config", action=ActionConfigFile)
     parser.add_argument("--seed_everything", type=bool | int, default=0)
     parser.add_lightning_class_args(Trainer, "trainer")

@@ -30,9 +30,13 @@ def epsilon_greedy(values: np.ndarray, epsilon: np.ndarray, chance: np.ndarray) 
 
 
 @njit(cache=True)
-def epsilon_schedule(ended: np.ndarray, start: float, decay: float, floor: float) -> np.ndarray:
-    """Epsilon in each run's present episode and in its next one, [runs, 2]."""
+def epsilon_schedule(ended: np.ndarray, schedules: np.ndarray) -> np.ndarray:
+    """Epsilon in each run's present episode and in its next one, [runs, 2].
+
+    A run's row of `schedules` is its first epsilon, the factor after each episode, and the floor.
+    """
     epsilon = np.empty((len(ended), 2))
     for run, ahead in np.ndindex(len(ended), 2):
+        start, decay, floor = schedules[run]
         epsilon[run, ahead] = max(start * decay ** (ended[run] + ahead), floor)
     return epsilon

@@ -13,8 +13,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 from rb_torchrl.agent.checks import check_checkpoint, check_trainer
 from rb_torchrl.agent.config import (
+    Parser,
     add_fit_options,
-    find_config,
     quiet_lightning,
     refuse_blanks,
     value_errors,
@@ -22,6 +22,7 @@ from rb_torchrl.agent.config import (
 from rb_torchrl.agent.files import EpisodeFiles, TimedCheckpoint, log_folder
 from rb_torchrl.agent.module import SarsaModule
 from rb_torchrl.agent.progress import EpisodeBar
+from rb_torchrl.shipped import find_config
 
 
 class FitCLI(LightningCLI):
@@ -66,6 +67,7 @@ def fit(argv: list[str]) -> None:
                 save_config_kwargs={"overwrite": True},
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
+                parser_class=Parser,
                 parser_kwargs={
                     "prog": "rb-torchrl fit",
                     "description": "Train one agent, or a population of independent runs.",

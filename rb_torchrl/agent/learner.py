@@ -25,10 +25,10 @@ class Cohort:
         self.values = self.network.evaluator(self.weights)
         self.target_values = self.network.evaluator(self.target)
         # The same memory as `weights`, for the one pass that needs a graph.
-        self.leaves = [weight.detach().requires_grad_() for weight in self.weights]
-        self.adam = Adam(
-            self.weights, tensors["means"], tensors["squares"], learner.lr[runs], counts.numpy()
-        )
+        self.leaves = [weight.detach() for weight in self.weights]
+        self.trained = [leaf.requires_grad_() for leaf in self.leaves[self.network.trained]]
+        state = (tensors[name][self.network.trained] for name in ("weights", "means", "squares"))
+        self.adam = Adam(learner.lr[runs], counts.numpy(), *state)
 
     def predict(self, observations: Tensor, actions: Tensor) -> Tensor:
         """Q(S, A) with its graph, [runs, rows, 1]."""
@@ -36,7 +36,7 @@ class Cohort:
 
     def descend(self, predictions: Tensor, slopes: Tensor) -> None:
         """One Adam step on a loss whose derivative by `predictions` is `slopes`."""
-        self.adam.step(torch.autograd.grad(predictions, self.leaves, slopes))
+        self.adam.step(torch.autograd.grad(predictions, self.trained, slopes))
         if self.target_period is None:
             return
         due = np.flatnonzero(self.adam.counts % self.target_period == 0)

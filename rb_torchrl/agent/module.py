@@ -44,10 +44,11 @@ class SarsaModule(LightningModule):
         gamma: The discount.
         target: The TD target: sarsa, resampled_sarsa, expected_sarsa or q_learning.
         target_period: The updates between copies to a target network. By default there is none.
-        epsilon: The probability of a random action in the first episode.
-        epsilon_decay: Its factor after each episode. 1 keeps it constant.
+        epsilon: The probability of a random action in the first episode, or one for each run.
+        epsilon_decay: Its factor after each episode, or one for each run. 1 keeps it constant.
         min_epsilon: Its floor.
         hidden: The hidden sizes. By default d and d/2 for d inputs, or 128 for images.
+        bias: Whether the layers have biases.
     """
 
     def __init__(
@@ -68,27 +69,27 @@ class SarsaModule(LightningModule):
         gamma: float = 0.9,
         target: str = "sarsa",
         target_period: int | None = None,
-        epsilon: float = 1.0,
-        epsilon_decay: float = 0.99,
+        epsilon: float | list[float] = 1.0,
+        epsilon_decay: float | list[float] = 0.99,
         min_epsilon: float = 0.0,
         hidden: list[int] | None = None,
+        bias: bool = True,
     ) -> None:
         arguments = dict(locals())
         super().__init__()
         checks.require_counts(capacity=capacity, batch_size=batch_size, replay_period=replay_period)
         checks.require_counts(target_period=target_period)
-        checks.require_fractions(gamma=gamma, epsilon=epsilon, epsilon_decay=epsilon_decay)
-        require(0 <= min_epsilon <= epsilon, "min_epsilon", min_epsilon, f"from 0 to {epsilon}")
+        require(0 <= gamma <= 1, "gamma", gamma, "from 0 to 1")
         require(target in RULES, "target", target, f"one of {', '.join(RULES)}")
         require(min(hidden or [1]) >= 1, "hidden", hidden, "sizes of at least 1")
         self.automatic_optimization = False
         self.seeds = seeds = checks.run_seeds(runs, seeds)
         self.runs = len(seeds)
         self.gamma, self.rule, self.replay_period = gamma, RULES[target], replay_period
-        self.schedule = float(epsilon), float(epsilon_decay), float(min_epsilon)
+        self.schedules = checks.schedules(epsilon, epsilon_decay, min_epsilon, self.runs)
 
-        self.task = Task(env(self.runs), seeds)
-        network = QNetwork(self.task.shape, self.task.action_count, hidden, self.task.indexed)
+        self.task = task = Task(env(self.runs), seeds)
+        network = QNetwork(task.shape, task.action_count, hidden, task.indexed, bias)
         self.learner = Learner(network, seeds, checks.step_sizes(lr, self.runs), target_period)
         draws = batch_size - include_newest
         self.memory = Memory(sampler, writer, buffer, seeds, capacity, draws, include_newest)
@@ -99,8 +100,8 @@ class SarsaModule(LightningModule):
         # override the command line.
         self.settings = describe(self, arguments)
         with fast_arithmetic(), self.learner.cohort(np.arange(self.runs)) as cohort:
-            epsilons = np.full((self.runs, 1), float(epsilon))
-            self.actions = self._choose(cohort, self.task.observations[:, None], epsilons)[:, 0]
+            epsilons = self.schedules[:, :1].copy()
+            self.actions = self._choose(cohort, task.observations[:, None], epsilons)[:, 0]
 
     @property
     def episodes(self) -> list[Episode]:
@@ -115,7 +116,7 @@ class SarsaModule(LightningModule):
     def _step(self, cohort: Cohort) -> list[Episode]:
         """One step of every run in the cohort: the body of Algorithm 1's loop."""
         runs = cohort.runs
-        epsilon = epsilon_schedule(self.tally.ended[runs], *self.schedule)
+        epsilon = epsilon_schedule(self.tally.ended[runs], self.schedules.take(runs, 0))
         action = self.actions[runs]
         step = self.task.step(runs, self.actions)
         # Choose in the next state and, in case the episode ended, in the next episode's first.

@@ -86,7 +86,7 @@ class Monitor(Callback):
         self._log(scalars, number)
 
     def _learning(self, module: Any, number: int) -> dict[str, float]:
-        epsilon = epsilon_schedule(np.array([number - 1]), *module.schedule)[0, 0]
+        epsilon = epsilon_schedule(np.array([number - 1]), module.schedules)[0, 0]
         scalars = {"learning/epsilon": epsilon}
         if self._updates:
             errors, weights = (

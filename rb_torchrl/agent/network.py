@@ -29,12 +29,20 @@ class QNetwork:
         hidden: The hidden sizes. By default d and d/2 for d inputs, or 128 after an image encoder.
         indexed: Observations are the indices of one-hot vectors of `shape`, which makes the first
             layer a row look-up.
+        bias: Without it, every bias is 0 and is not trained.
     """
 
     def __init__(
-        self, shape: Sequence[int], actions: int, hidden: Sequence[int] | None, indexed: bool
+        self,
+        shape: Sequence[int],
+        actions: int,
+        hidden: Sequence[int] | None,
+        indexed: bool,
+        bias: bool = True,
     ) -> None:
-        self.indexed = indexed
+        self.indexed, self.bias = indexed, bias
+        #: Which of the weights learn. Each layer's weight is followed by its bias.
+        self.trained = slice(None, None, 1 if bias else 2)
         self.channels_last = len(shape) == 3 and shape[2] < shape[0]
         self.strides: list[int] = []
         #: For each layer, the weight's shape, the bias's shape and the inputs of one unit.
@@ -48,13 +56,16 @@ class QNetwork:
     def initial_weights(self, seeds: Sequence[int]) -> list[Tensor]:
         """Each layer's weight and bias, [runs, ...], distributed as `torch.nn` initialises them."""
         streams, runs = Streams(seeds, "weights"), np.arange(len(seeds))
-        return [
+        weights = [
             torch.from_numpy((2 * streams.uniform(runs, prod(shape)) - 1) / fan_in**0.5)
             .float()
             .view(-1, *shape)
             for *shapes, fan_in in self.layers
             for shape in shapes
         ]
+        if not self.bias:
+            weights[1::2] = map(torch.zeros_like, weights[1::2])
+        return weights
 
     def __call__(self, weights: Sequence[Tensor], observations: Tensor) -> Tensor:
         """Action values [runs, rows, actions] of observations [runs, rows, ...]."""

@@ -74,6 +74,13 @@ def report(argv: list[str]) -> None:
         help="the score of an episode that a diverged run never played (default: the worst played)",
     )
     parser.add_argument(
+        "--top",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="how many of each cell's settings best.csv lists, for a second round (default: 1)",
+    )
+    parser.add_argument(
         "--out", type=Path, help="the folder to write to (default: report in the first path)"
     )
     arguments = parser.parse_args(argv)
@@ -84,7 +91,8 @@ def report(argv: list[str]) -> None:
     first = arguments.paths[0]
     out = arguments.out or (first.parent if first.is_file() else first) / "report"
     episodes = load_results(*arguments.paths)
-    print(write_report(episodes, out, arguments.metric, arguments.change, arguments.diverged_as))
+    options = arguments.metric, arguments.change, arguments.diverged_as, arguments.top
+    print(write_report(episodes, out, *options))
     print(f"Tables and plots are in {out}")
 
 
@@ -104,9 +112,12 @@ def _add_worker_options(parser: ArgumentParser) -> None:
 
 
 def _run(name: str, out: Path, arguments: Namespace) -> "pd.DataFrame":
-    from rb_torchrl.agent.config import find_config
-    from rb_torchrl.studies.sweep import run_sweep
+    from rb_torchrl.shipped import find_sweep
     from rb_torchrl.studies.sweep_file import read_sweep
+
+    trials = read_sweep(find_sweep(name))  # A mistake in it is told before torch is loaded.
+
+    from rb_torchrl.studies.sweep import run_sweep
     from rb_torchrl.studies.workers import local_workers, ray_workers
 
     workers = (
@@ -114,7 +125,7 @@ def _run(name: str, out: Path, arguments: Namespace) -> "pd.DataFrame":
         if arguments.ray is None
         else partial(ray_workers, arguments.ray)
     )
-    return run_sweep(read_sweep(find_config(name)), out, workers, arguments.population)
+    return run_sweep(trials, out, workers, arguments.population)
 
 
 def _count(text: str) -> int:

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from rb_torchrl.agent.config import config_folder
 from rb_torchrl.atomic import replacing
+from rb_torchrl.shipped import config_folder
 from rb_torchrl.studies.figures import Panels, plot_curves, plot_sensitivity
 from rb_torchrl.studies.files import markdown, read_csv, write_csv
 from rb_torchrl.studies.report import panels_of, with_interval

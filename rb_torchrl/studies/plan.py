@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 from typing import Any, get_args
 
 from rb_torchrl.agent.config import load_config
+from rb_torchrl.studies.results import MODEL_PER_RUN
 from rb_torchrl.studies.sweep_file import Trial
 
 
@@ -63,7 +64,10 @@ def resolve(trials: Iterable[Trial]) -> list[Run]:
 
     @cache  # parsing is slow, and most trials differ only in numbers that need none
     def parsed(configs: tuple[str, ...], overrides: str) -> dict[str, Any]:
-        return load_config(*configs, overrides=json.loads(overrides))
+        try:
+            return load_config(*configs, overrides=json.loads(overrides))
+        except ValueError as error:
+            raise ValueError(f"{' + '.join(configs)} with {overrides}: {error}") from None
 
     runs = []
     for trial in trials:
@@ -119,7 +123,7 @@ def _what_counts(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _may_vary(key: str) -> bool:
-    return key == "model.lr" or key.startswith("model.sampler.")
+    return key.removeprefix("model.") in MODEL_PER_RUN or key.startswith("model.sampler.")
 
 
 def _name(key: str) -> str:
@@ -127,17 +131,18 @@ def _name(key: str) -> str:
 
 
 def _per_run(config: dict[str, Any]) -> list[str]:
-    """The step size, and the sampler's arguments whose types allow a value for each run."""
+    """The settings that may differ by run. Of the sampler's, their types say which."""
     sampler = config["model"]["sampler"]
     if not isinstance(sampler, dict):
-        return ["lr"]
+        return list(MODEL_PER_RUN)
     arguments = inspect.signature(resolve_name(sampler["class_path"]).__init__).parameters
-    return ["lr", *(n for n, a in arguments.items() if Sequence[float] in get_args(a.annotation))]
+    listed = (name for name, a in arguments.items() if Sequence[float] in get_args(a.annotation))
+    return [*MODEL_PER_RUN, *listed]
 
 
 def _holder(config: dict[str, Any], name: str) -> dict[str, Any]:
     """The part of `config` that has the setting `name`."""
-    return config["model"] if name == "lr" else config["model"]["sampler"]["init_args"]
+    return config["model"] if name in MODEL_PER_RUN else config["model"]["sampler"]["init_args"]
 
 
 def _is_number(value: Any) -> bool:

@@ -28,6 +28,7 @@ def write_report(
     metric: str = "steps",
     change: int | None = None,
     diverged_as: float | None = None,
+    top: int = 1,
 ) -> str:
     """Write the report on `episodes` into `out`, and return the table of each cell's best."""
     episodes = fill_unplayed(episodes, metric, diverged_as)
@@ -48,7 +49,7 @@ def write_report(
         "mean over runs, and brackets hold 95% bootstrap intervals. Stopped runs are included.\n\n"
     )
     if len(best) < (summary["phase"] == "overall").sum():
-        write_csv(best[conditions], out / "best.csv")
+        write_csv(best_rows(summary, labels, metric, top)[conditions], out / "best.csv")
         text += (
             "## Best settings\n\nThese were chosen on the runs that score them, which flatters "
             f"them.\n\n{headline}\n## All settings\n\n"

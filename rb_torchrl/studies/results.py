@@ -1,6 +1,9 @@
 """Loads the episodes of sweeps and fits as one tidy table."""
 
 import json
+import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +16,11 @@ EPISODES_FILE = "episodes.csv"
 STORE_FILE = "runs.sqlite"
 MEASURED = ("run", "episode", "steps", "return")
 COLUMNS = ("seed", "diverged", *MEASURED)
+NAMED_SETTINGS = 4
 FLAGS = ("diverged", "cut_short")
-PER_RUN = ("model.lr", *(f"model.sampler.{n}" for n in ("alpha", "beta", "tau", "min_weight")))
+# The settings of the module and of its sampler that may have a value for each run.
+MODEL_PER_RUN = ("lr", "epsilon", "epsilon_decay")
+SAMPLER_PER_RUN = ("alpha", "beta", "tau", "min_weight")
 
 
 def is_setting(column: str) -> bool:
@@ -32,31 +38,35 @@ def load_results(*paths: str | Path) -> pd.DataFrame:
 
     The columns are the labels and searched settings, as text, then `seed`, `diverged`, `run`,
     `episode`, `steps` and `return`. The last two are NaN in the episodes that a stopped run
-    never played. With several sweeps, or any fit, the label `source` names the folder; fits that
-    differ only in their seeds share the first one's.
+    never played. With several sweeps, or any fit, the label `source` names the folder, and a fit's
+    settings that set it apart. Fits that differ only in their seeds share the first one's.
     """
     files = dict.fromkeys(file for path in paths for file in _find(Path(path)))
-    tables, sources, seen = [], dict[str, str](), set[tuple[str, str]]()
+    root = Path(os.path.commonpath([file.resolve().parent for file in files]))
+    tables, fits, seen = [], dict[str, str](), dict[tuple[str, str], Path]()
     for file in files:
         table = read_csv(file, numeric=MEASURED)
         if missing := [name for name in MEASURED if name not in table]:
             raise ValueError(f"{file} has no column {missing[0]}; it needs {','.join(MEASURED)}")
         if table["run"].hasnans or table["episode"].hasnans:  # a spreadsheet's empty rows
             table = table.dropna(subset=["run", "episode"])
-        if "diverged" in table:
-            source = str(file.parent) if len(files) > 1 else None
-        else:
+        folder = file.resolve().parent
+        source = root.name if folder == root else folder.relative_to(root).as_posix()
+        if "diverged" not in table:
             table, config, seeds = _from_fit(table, file)
-            source = sources.setdefault(config, str(file.parent))
-            if (config, seeds) in seen:  # the same fit again would only narrow the intervals
+            if (first := seen.setdefault((config, seeds), file)) != file:
+                # It would only narrow the intervals.
+                print(f"{file.parent} is left out: it repeats {first.parent}", file=sys.stderr)
                 continue
-            seen.add((config, seeds))
-        if source is not None:
+            table.insert(0, "source", fits.setdefault(config, source))
+        elif len(files) > 1:
             table.insert(0, "source", source)
         tables.append(table)
     episodes = pd.concat(tables, keys=range(len(tables)))
     if episodes.empty:
         raise ValueError(f"there is no finished episode in {', '.join(map(str, files))}")
+    if len(fits) > 1:
+        episodes["source"] = episodes["source"].replace(_with_differences(fits))
     runs = episodes.groupby([episodes.index.get_level_values(0), "run"], sort=False).ngroup()
     episodes = episodes.reindex(columns=[*condition_columns(episodes), *COLUMNS]).assign(
         run=runs.to_numpy(),
@@ -65,6 +75,32 @@ def load_results(*paths: str | Path) -> pd.DataFrame:
     )
     conditions = dict.fromkeys(condition_columns(episodes), "")
     return episodes.reset_index(drop=True).fillna(conditions).astype({"episode": int})
+
+
+def _with_differences(fits: dict[str, str]) -> dict[str, str]:
+    """For each folder, a name that also gives the first settings in which the fits differ."""
+    configs = pd.DataFrame(dict(_leaves(json.loads(config))) for config in fits).fillna("")
+    differing = configs.loc[:, configs.nunique() > 1].drop(columns="unknown", errors="ignore")
+    names = {}
+    for folder, settings in zip(fits.values(), differing.to_dict("index").values(), strict=True):
+        known = [_short(key, value) for key, value in settings.items() if value]
+        shown = known[:NAMED_SETTINGS] + ["..."] * (len(known) > NAMED_SETTINGS)
+        names[folder] = f"{folder} ({', '.join(shown)})" if shown else folder
+    return names
+
+
+def _leaves(options: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in options.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, str(value)
+
+
+def _short(key: str, value: str) -> str:
+    """`model.sampler.init_args.tau` as "tau=0.5", and a class by its name alone."""
+    name = key.rpartition(".")[2]
+    return value.rpartition(".")[2] if name == "class_path" else f"{name}={value}"
 
 
 def _find(path: Path) -> list[Path]:
@@ -95,11 +131,13 @@ def _from_fit(table: pd.DataFrame, file: Path) -> tuple[pd.DataFrame, str, str]:
         index = pd.MultiIndex.from_product(rows, names=["run", "episode"])
         table = table.set_index(["run", "episode"]).reindex(index).reset_index()
     table["diverged"] = table["run"].isin(diverged)
-    for setting in PER_RUN:
-        holder = model if setting == "model.lr" else _sampler_arguments(model)
-        if isinstance(values := holder.get(setting.rpartition(".")[2]), list):
+    per_run = {f"model.{name}": model.get(name) for name in MODEL_PER_RUN}
+    per_run |= {f"model.sampler.{n}": _sampler_arguments(model).get(n) for n in SAMPLER_PER_RUN}
+    for setting, values in per_run.items():
+        if isinstance(values, list):
             table[setting] = table["run"].map(dict(enumerate(map(str, values))))
-    return table, json.dumps([model or str(file), last], sort_keys=True, default=str), seeds
+    config = (model or {"unknown": str(file)}) | {"episodes": int(last)}
+    return table, json.dumps(config, sort_keys=True, default=str), seeds
 
 
 def _model_and_seeds(file: Path) -> tuple[dict[str, Any], str]:

@@ -87,11 +87,13 @@ def summarise(runs: pd.DataFrame) -> pd.DataFrame:
     return summary
 
 
-def best_rows(summary: pd.DataFrame, within: Sequence[str], metric: str) -> pd.DataFrame:
-    """The row with the best overall mean among those that agree on the columns `within`."""
+def best_rows(
+    summary: pd.DataFrame, within: Sequence[str], metric: str, count: int = 1
+) -> pd.DataFrame:
+    """The `count` rows with the best overall means among those that agree on `within`."""
     overall = summary[summary["phase"] == "overall"]
     ranked = overall.sort_values("mean", ascending=LOWER_IS_BETTER[metric], kind="stable")
-    return (ranked.drop_duplicates(list(within)) if within else ranked.head(1)).sort_index()
+    return (ranked.groupby(list(within)) if within else ranked).head(count).sort_index()
 
 
 def grouped(table: pd.DataFrame, columns: Sequence[str]) -> list[tuple[dict, pd.DataFrame]]:

@@ -42,16 +42,26 @@ class _Cell:
     random: dict[str, Any] = field(default_factory=dict)
     budget: int | None = None
     seeds: tuple[int, ...] = (0,)
+    shares_seeds: bool = False  # `seeds` are the runs of the whole cell
     step_limit: int | None = None
     cost: float = 1.0
 
-    def points(self) -> list[dict[str, Any]]:
+    def points(self, chosen: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The distinct settings to try: the search, on top of each of the `chosen` ones."""
         if self.random and self.budget is None:
             raise ValueError("random needs a number of settings to try; add `budget: 16`")
-        points = grid_points(self.grid) if self.grid or not self.random else []
+        searched = grid_points(self.grid) if self.grid or not self.random else []
         if self.random and self.budget:
-            points += random_points(self.random, self.budget)
+            searched += random_points(self.random, self.budget)
+        points = [first | second for first, second in product(chosen, searched)]
         return list({repr(sorted(point.items())): point for point in points}.values())
+
+    def seeds_for_each_of(self, points: int) -> tuple[int, ...]:
+        if not self.shares_seeds:
+            return self.seeds
+        if len(self.seeds) < points:
+            raise ValueError(f"seeds.total is {len(self.seeds)}; {points} settings need {points}")
+        return self.seeds[: len(self.seeds) // points]
 
 
 def read_sweep(path: Path) -> list[Trial]:
@@ -63,6 +73,8 @@ def read_sweep(path: Path) -> list[Trial]:
 
 def expand(sweep: Any, folder: Path) -> list[Trial]:
     """The trials of a parsed sweep file, whose own files are looked for in `folder` first."""
+    if isinstance(sweep, dict) and sweep.keys() & {"model", "trainer"}:
+        raise ValueError("this is a fit's config; a sweep file names one: `config: mine.yaml`")
     base = dict(_mapping(sweep, "the sweep", (*VARIANT_KEYS, "axes", "tuned")))
     axes = _axes(base.pop("axes", None))
     tuned = read_csv(folder / str(base.pop("tuned"))) if "tuned" in base else None
@@ -75,9 +87,9 @@ def expand(sweep: Any, folder: Path) -> list[Trial]:
             _apply(cell, axes[axis][name], f"axes.{axis}.{name}.", folder)
         if not cell.configs:
             raise ValueError(f"{labels or 'the sweep'} has no config; add `config: blocking_maze`")
-        chosen = {} if tuned is None else _tuned_settings(tuned, labels)
-        configs, limits = tuple(cell.configs), (cell.seeds, cell.cost, cell.step_limit)
-        trials += [Trial(labels, configs, cell.fixed, chosen | p, *limits) for p in cell.points()]
+        points = cell.points([{}] if tuned is None else _tuned_settings(tuned, labels))
+        limits = cell.seeds_for_each_of(len(points)), cell.cost, cell.step_limit
+        trials += [Trial(labels, tuple(cell.configs), cell.fixed, p, *limits) for p in points]
     return trials
 
 
@@ -112,6 +124,7 @@ def _apply(cell: _Cell, variant: dict[str, Any], prefix: str, folder: Path) -> N
                 raise ValueError(f"{prefix}config is {value!r}; give a config or a list of them")
             case "seeds", _:
                 cell.seeds = _seeds(value, prefix + key)
+                cell.shares_seeds = isinstance(value, dict) and "total" in value
             case "budget" | "step_limit", int() if value > 0:
                 setattr(cell, key, value)
             case "cost", int() | float() if 0 < value < float("inf"):
@@ -143,18 +156,21 @@ def _seeds(seeds: Any, where: str) -> tuple[int, ...]:
     match seeds:
         case int(count) if count > 0:
             return tuple(range(count))
-        case {"first": int(first), "count": int(count)} if first >= 0 and count > 0:
+        case {"first": int(first), "count": int(count)} | {
+            "first": int(first),
+            "total": int(count),
+        } if first >= 0 and count > 0 and len(seeds) == 2:
             return tuple(range(first, first + count))
         case [_, *_] if all(isinstance(seed, int) and seed >= 0 for seed in seeds):
             return tuple(dict.fromkeys(seeds))
     raise ValueError(
         f"{where} is {seeds!r}; give a count, a list of whole numbers from 0 up, "
-        "or {first: 100, count: 10}"
+        "{first: 100, count: 10} or {first: 100, total: 80}"
     )
 
 
-def _tuned_settings(tuned: pd.DataFrame, labels: dict[str, str]) -> dict[str, Any]:
-    """The settings in the one row of `tuned` that agrees with `labels` on the axes it has."""
+def _tuned_settings(tuned: pd.DataFrame, labels: dict[str, str]) -> list[dict[str, Any]]:
+    """The settings in each row of `tuned` that agrees with `labels` on the axes it has."""
     if not any(map(is_setting, tuned.columns)):
         raise ValueError(
             f"tuned has the columns {list(tuned.columns)}; "
@@ -165,9 +181,11 @@ def _tuned_settings(tuned: pd.DataFrame, labels: dict[str, str]) -> dict[str, An
         for row in tuned.to_dict("records")
         if all(row.get(axis, name).strip() == name for axis, name in labels.items())
     ]
-    if len(rows) != 1:
-        raise ValueError(f"tuned has {len(rows)} rows for {labels}; it needs exactly one")
-    return {key: load_yaml(text) for key, text in rows[0].items() if is_setting(key) and text}
+    if not rows:
+        raise ValueError(f"tuned has no row for {labels}; it needs one or more")
+    return [
+        {k: load_yaml(text) for k, text in row.items() if is_setting(k) and text} for row in rows
+    ]
 
 
 def _mapping(value: Any, where: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:

@@ -67,13 +67,14 @@ def test_defaults_work_with_a_plain_trainer(tmp_path):
     assert isinstance(SarsaModule().task.env, BlockingMaze)
 
 
-@pytest.mark.parametrize("target_period", [None, 4])
+@pytest.mark.parametrize(("target_period", "bias"), [(None, True), (4, True), (None, False)])
 @pytest.mark.parametrize("include_newest", [False, True])
-def test_updates_are_algorithm_1s(fit, include_newest, target_period):
+def test_updates_are_algorithm_1s(fit, include_newest, target_period, bias):
     """The same batches, given to `torch.nn` and `torch.optim`, lead to the same weights."""
-    module = small(seeds=[1], gamma=0.8, include_newest=include_newest, target_period=target_period)
-    q = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 3), nn.ReLU(), nn.Linear(3, 4))
-    for theirs, ours in zip(q.parameters(), module.parameters(), strict=True):
+    options = {"include_newest": include_newest, "target_period": target_period, "bias": bias}
+    module, linear = small(seeds=[1], gamma=0.8, **options), partial(nn.Linear, bias=bias)
+    q = nn.Sequential(linear(6, 6), nn.ReLU(), linear(6, 3), nn.ReLU(), linear(3, 4))
+    for theirs, ours in zip(q.parameters(), [*module.parameters()][:: 2 - bias], strict=True):
         theirs.data = ours[0].detach().T.reshape(theirs.shape).clone()
     frozen = q if target_period is None else copy.deepcopy(q)
     optimiser = torch.optim.Adam(q.parameters(), 0.01)
@@ -133,7 +134,8 @@ def test_stored_transitions_follow_each_other_and_keep_real_last_states(fit):
 )
 def test_a_run_depends_on_its_own_seed_and_settings_alone(fit, assert_same_run, options):
     grid = sampler([1, 0.5, 0], [1, 0.4, 0], [0, 0.1, 1], min_weight=[0, 0.01, 0.1])
-    crowd = fit(small(seeds=[3, 7, 5], lr=[0.1, 0.01, 0.02], sampler=grid, **options), 6)
+    own = {"lr": [0.1, 0.01, 0.02], "epsilon": [0.1, 1, 0.5], "epsilon_decay": [1, 0.99, 0.5]}
+    crowd = fit(small(seeds=[3, 7, 5], sampler=grid, **own, **options), 6)
     alone = fit(small(seeds=[7], sampler=sampler(0.5, 0.4, 0.1, min_weight=0.01), **options), 6)
     assert_same_run(crowd, 1, alone, 0)
 
@@ -209,6 +211,8 @@ def test_processor_settings_are_restored(fit):
         ("seeds", {"seeds": []}),
         ("lr", {"lr": [0.1, 0.2]}),
         ("lr", {"lr": float("nan")}),
+        ("epsilon", {"epsilon": [0.1, 0.2]}),
+        ("epsilon_decay", {"runs": 2, "epsilon_decay": [1, 1.5]}),
         ("gamma", {"gamma": 1.5}),
         ("capacity", {"capacity": 0}),
         ("target_period", {"target_period": 0}),

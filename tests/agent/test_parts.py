@@ -52,7 +52,9 @@ def test_epsilon_greedy_has_the_right_shares(values, epsilon):
 
 
 def test_epsilon_decays_by_episode_to_its_floor():
-    assert epsilon_schedule(np.array([0, 2]), 1.0, 0.5, 0.2).tolist() == [[1, 0.5], [0.25, 0.2]]
+    schedules = np.array([[1, 0.5, 0.2], [1, 0.5, 0.2], [0.1, 1, 0]])
+    epsilon = epsilon_schedule(np.array([0, 2, 7]), schedules)
+    assert epsilon.tolist() == [[1, 0.5], [0.25, 0.2], [0.1, 0.1]]
 
 
 def reference_network(network, weights, run):
@@ -121,7 +123,7 @@ def test_adam_matches_torch_with_a_step_size_and_count_for_each_run(compiled, de
     for _ in range(counts[1]):
         references[1].grad = torch.zeros_like(weight[1])
         optimisers[1].step()
-    adam = Adam([weight], [torch.zeros_like(weight)], [torch.zeros_like(weight)], lr, counts)
+    adam = Adam(lr, counts, [weight], [torch.zeros_like(weight)], [torch.zeros_like(weight)])
     if not compiled:
         adam.arrays = None  # as on any other device
     for grad in torch.randn(20, 2, 3, 7, device=device):

@@ -3,7 +3,7 @@ from collections import Counter
 import pandas as pd
 import pytest
 
-from rb_torchrl.agent.config import find_config
+from rb_torchrl.shipped import find_sweep
 from rb_torchrl.studies.files import read_csv
 from rb_torchrl.studies.paper import write_paper
 from rb_torchrl.studies.plan import resolve
@@ -11,7 +11,7 @@ from rb_torchrl.studies.sweep_file import read_sweep
 
 
 def trials(name):
-    return read_sweep(find_config(f"paper/{name}"))
+    return read_sweep(find_sweep(f"paper/{name}"))
 
 
 def runs_by_cell(name):
@@ -28,7 +28,7 @@ def test_the_tables_have_the_papers_runs_and_the_tuning_is_fair():
 
 
 def test_the_tables_use_the_settings_that_did_best_in_the_tuning():
-    recorded = read_csv(find_config("paper/tuning").with_name("tuning_runs.csv"), ["overall"])
+    recorded = read_csv(find_sweep("paper/tuning").with_name("tuning_runs.csv"), ["overall"])
     tuning, best = resolve(trials("tuning")), {}
     scores = {}
     for run, steps in zip(tuning, recorded["overall"], strict=True):

@@ -63,7 +63,7 @@ def test_diverged_runs_stay_in_the_mean(tmp_path, options, mean):
     assert (row["runs"], row["diverged"], row["mean"]) == (3, 2, pytest.approx(mean))
 
 
-def test_fits_that_differ_only_in_seed_are_pooled_and_repeats_count_once(tmp_path):
+def test_fits_that_differ_only_in_seed_are_pooled_and_repeats_count_once(tmp_path, capsys):
     write_fit(tmp_path / "a", [[10, 10]], seed=1)
     write_fit(tmp_path / "b", [[20, 20]], seed=2)
     write_fit(tmp_path / "c", [[20, 20]], seed=2)
@@ -71,7 +71,12 @@ def test_fits_that_differ_only_in_seed_are_pooled_and_repeats_count_once(tmp_pat
     write_fit(tmp_path / "unfinished", [[1, 99], [3]], seed=3)
     episodes = load_results(tmp_path, tmp_path / "a")
     means = episodes.groupby("source")["steps"].mean().to_dict()
-    assert means == {str(tmp_path / k): v for k, v in {"a": 15, "d": 7, "unfinished": 2}.items()}
+    assert means == {
+        "a (episodes=2, lr=0.1)": 15,
+        "d (episodes=2, lr=0.2)": 7,
+        "unfinished (episodes=1, lr=0.1)": 2,
+    }
+    assert f"{tmp_path / 'c'} is left out: it repeats {tmp_path / 'b'}" in capsys.readouterr().err
     assert episodes["run"].nunique() == 5
 
 
@@ -81,6 +86,9 @@ def test_the_best_setting_is_the_one_with_fewest_steps_or_most_return(tmp_path, 
     summary_of(tmp_path, "--metric", metric)
     assert pd.read_csv(tmp_path / "report" / "best.csv")["model.lr"].tolist() == [0.2]
     assert (tmp_path / "report" / "sensitivity-model.lr.png").exists()
+    write_fit(tmp_path / "more" / "fit", [[9], [3], [8], [5]], lr="[0.1, 0.2, 0.3, 0.4]")
+    summary_of(tmp_path / "more", "--metric", metric, "--top", "2")
+    assert pd.read_csv(tmp_path / "more/report/best.csv")["model.lr"].tolist() == [0.2, 0.4]
 
 
 @pytest.mark.parametrize(

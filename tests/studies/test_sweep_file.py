@@ -49,6 +49,15 @@ def test_later_variants_win_and_tuned_settings_fill_in(tmp_path):
     ]
 
 
+def test_every_matching_tuned_row_is_tried_and_a_total_of_runs_is_shared(tmp_path):
+    (tmp_path / "best.csv").write_text("agent,model.lr\na,1\na,2\na,3\nb,4\n")
+    text = "config: c\ntuned: best.csv\nseeds: {first: 5, total: 7}\naxes: {agent: {a: , b: }}"
+    assert [(t.searched["model.lr"], t.seeds) for t in read(tmp_path, text)] == [
+        *((lr, (5, 6)) for lr in (1, 2, 3)),
+        (4, (5, 6, 7, 8, 9, 10, 11)),
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -60,6 +69,8 @@ def test_later_variants_win_and_tuned_settings_fill_in(tmp_path):
         ("config: a\nset: {model.runs: 2}", "seeds"),
         ("config: a\nrandom: {model.lr: [1]}", "budget"),
         ("config: a\nbudget: 2\nrandom: {model.lr: {log_uniform: [0, 1]}}", "above 0"),
+        ("model: {lr: 1}", "a fit's config"),
+        ("config: a\nseeds: {first: 0, total: 1}\ngrid: {model.lr: [1, 2]}", "total is 1"),
         ("config: a\nseeds: [-1]", r"seeds is \[-1\]"),
         ("config: a\naxes: {x: {off: {}}}", "quotes"),
         ("config: a\naxes: {seed: {a: {}}}", "'seed'"),
@@ -94,6 +105,13 @@ def test_a_key_follows_the_resolved_config_and_the_seed(tmp_path):
     others = [keys(**layered, seeds=[1]), keys(**layered, set={"trainer.max_epochs": 9})]
     (tmp_path / "a.yaml").write_text("model: {lr: 1, sampler: {init_args: {tau: auto}}}")
     assert len({key for (key,) in (same, keys(**layered), *others)}) == 4
+
+
+def test_runs_that_differ_in_exploration_share_a_population():
+    axes = {"task": {name: {"config": name} for name in ("random_walk", "random_walk_constant")}}
+    (population,) = pack(resolve(expand({"axes": axes}, Path())), workers=1, size=9)
+    model = population.job[0]["model"]
+    assert (model["epsilon"], model["epsilon_decay"]) == ([1, 0.1], [0.99, 1])
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
