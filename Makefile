@@ -21,6 +21,7 @@ bench: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.replay_speed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.replay_doors
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fit_speed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.study_speed
 
 # What a GPU machine with Python 3.12, torch, Numba, Lightning, TensorBoard and pytest still lacks.
 gpu-wheels:

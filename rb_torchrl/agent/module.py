@@ -118,27 +118,27 @@ class SarsaModule(LightningModule):
         runs = cohort.runs
         epsilon = epsilon_schedule(self.tally.ended[runs], self.schedules.take(runs, 0))
         action = self.actions[runs]
-        step = self.task.step(runs, self.actions)
-        # Choose in the next state and, in case the episode ended, in the next episode's first.
+        step = self.task.step(runs, self.actions)  # line 5
+        # Line 6, in the next state and, in case the episode ended, in the next episode's first.
         states = np.stack((step.next_observation, step.following), 1)
         next_action, first_action = self._choose(cohort, states, epsilon).T.copy()
         self.actions[runs] = np.where(step.done, first_action, next_action)
-        self.memory.write(step, action, next_action)
+        self.memory.write(step, action, next_action)  # line 7
         if (self.tally.steps[runs[0]] + 1) % self.replay_period == 0:
             self._learn(cohort, epsilon[:, 0])
         return self.tally.record(runs, step.reward[:, 0], step.done)
 
     def _learn(self, cohort: Cohort, epsilon: np.ndarray) -> None:
-        batch = self.memory.sample()
+        batch = self.memory.sample()  # lines 9 and 10; the sampler also fades, as in 13 to 15
         rows = batch.action.shape[1]
         chance = self.streams.uniform(cohort.runs, rows)
         next_values = cohort.target_values(batch.next_observation)
         next_value = self.rule(Successor(next_values, batch.next_action, epsilon, chance))
         target = td_target(batch.reward, batch.terminated, next_value, self.gamma)
         prediction = cohort.predict(batch.observation, batch.action)
-        errors = target - prediction.detach()
-        self.memory.prioritise(errors, self._stop_diverged(cohort, errors))
-        # The derivative of each run's loss, mean(weight * error ** 2).
+        errors = target - prediction.detach()  # line 11
+        self.memory.prioritise(errors, self._stop_diverged(cohort, errors))  # line 12
+        # Lines 16 and 18, from the derivative of each run's loss, mean(weight * error ** 2).
         cohort.descend(prediction, (batch.weight * errors).mul_(-2 / rows))
         if self.monitor:
             self.monitor.after_update(cohort, errors, batch.weight)

@@ -1,5 +1,6 @@
 """The paper's general similarity, computed from the stored rows a block at a time."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from torchrl.data import TensorStorage
 from rb_torchrl.replay.dense import matches
 from rb_torchrl.replay.rows import Select, stored
 
-# The most numbers in one temporary.
-BLOCK = 2**20
+# The most numbers in one temporary. A CPU wants it in its cache, and a GPU wants few launches.
+CPU_BLOCK, DEVICE_BLOCK = 2**18, 2**22
 
 
 def _float_fields(storage: Any, span: slice, select: Select) -> list[Tensor]:
@@ -38,14 +39,16 @@ def overlap(storage: Any, select: Select, drawn: Tensor, span: slice, keys: Tens
     drawn_keys = keys[drawn]
     if not floats:
         return matches(drawn_keys, keys)
-    drawn_directions = [_directions(v[drawn.to(v.device)], keys.device).T for v in floats]
+    drawn_directions = [_directions(v[drawn.to(v.device)], keys.device) for v in floats]
     sums = torch.empty_like(keys, dtype=torch.float64)
-    step = max(1, BLOCK // max(len(drawn), *map(len, drawn_directions)))
+    width = max(max(directions.shape) for directions in drawn_directions)
+    step = max(1, (CPU_BLOCK if keys.is_cpu else DEVICE_BLOCK) // width)
     for start in range(0, len(keys), step):
         block = slice(start, start + step)
-        product = keys[block, None] == drawn_keys
-        for values, directions in zip(floats, drawn_directions, strict=True):
-            cosines = _directions(values[block], keys.device) @ directions
-            product = cosines.clamp_(0, 1).mul_(product)
-        sums[block] = product.sum(1)
+        cosines = (
+            (directions @ _directions(values[block], keys.device).T).clamp_(0, 1)
+            for values, directions in zip(floats, drawn_directions, strict=True)
+        )
+        product = reduce(Tensor.mul_, cosines)
+        sums[block] = product.masked_fill_(drawn_keys[:, None] != keys[block], 0).sum(0)
     return sums
