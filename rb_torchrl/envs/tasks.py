@@ -16,6 +16,7 @@ class BlockingMaze(GridWorld):
         changes: The numbers of ended episodes at which the gap switches sides. Empty: never.
         slip: The probability that a random move replaces the chosen one.
         max_steps: The step at which an episode is truncated.
+        columns: The width. The start and the goal are in column `columns // 2`.
     """
 
     def __init__(
@@ -24,13 +25,15 @@ class BlockingMaze(GridWorld):
         changes: Sequence[int] = (150,),
         slip: float = 0.0,
         max_steps: int = 1000,
+        columns: int = 9,
     ) -> None:
         if any(earlier >= later for earlier, later in pairwise([-1, *changes])):
             raise ValueError(f"changes must be rising episode counts, got {list(changes)}")
-        maps = [
-            ["....S....", ".........", wall, ".........", ".........", "....G...."]
-            for wall in ("########.", ".########")
-        ]
+        if columns < 2:
+            raise ValueError(f"columns must be at least 2, got {columns}")
+        free, wall, middle = "." * columns, "#" * (columns - 1), columns // 2
+        start, goal = (free[:middle] + mark + free[middle + 1 :] for mark in "SG")
+        maps = [[start, free, row, free, free, goal] for row in (wall + ".", "." + wall)]
         super().__init__(batch_size, maps=maps, slip=slip, max_steps=max_steps)
         self.changes = np.array(changes, np.int64)
 

@@ -39,17 +39,18 @@ def test_works_under_transforms_and_with_a_device():
 
 @settings(derandomize=True, max_examples=20, deadline=None)
 @given(st.lists(st.sampled_from([UP, DOWN, DOWN, LEFT, RIGHT, RIGHT]), min_size=1, max_size=60))
-def test_maze_moves_as_the_paper_describes(actions):
-    row, column, expected = 0, 4, []
+@pytest.mark.parametrize(("options", "width", "middle"), [({}, 9, 4), ({"columns": 4}, 4, 2)])
+def test_maze_moves_as_the_paper_describes(options, width, middle, actions):
+    row, column, expected = 0, middle, []
     for action in actions:
         down, right = [(-1, 0), (1, 0), (0, -1), (0, 1)][action]
         there = row + down, column + right
-        if 0 <= there[0] < 6 and 0 <= there[1] < 9 and (there[0] != 2 or there[1] == 8):
+        if 0 <= there[0] < 6 and 0 <= there[1] < width and (there[0] != 2 or there[1] == width - 1):
             row, column = there
-        expected.append(row * 9 + column)
-        if (row, column) == (5, 4):
-            row, column = 0, 4
-    assert play(BlockingMaze(), actions)["observation"].argmax(-1).tolist() == expected
+        expected.append(row * width + column)
+        if (row, column) == (5, middle):
+            row, column = 0, middle
+    assert play(BlockingMaze(**options), actions)["observation"].argmax(-1).tolist() == expected
 
 
 def test_gap_moves_once_150_episodes_have_ended():
@@ -138,6 +139,7 @@ def test_frame_shows_the_agent_where_it_is():
     [
         (lambda: BlockingMaze(slip=1.5), "slip"),
         (lambda: BlockingMaze(changes=[5, 5]), "changes"),
+        (lambda: BlockingMaze(columns=1), "columns"),
         (lambda: RandomWalk(max_steps=0), "max_steps"),
         (lambda: GridWorld(maps=[["S.", "G"]]), "maps"),
         (lambda: GridWorld(maps=[[".G"]]), "an S"),
