@@ -3,7 +3,6 @@
 tuned: tuned.csv
 seeds: 4
 set:
-  model.sampler.min_weight: 0.0
   model.sampler.similarity: exact
 axes:
   task:
@@ -13,9 +12,5 @@ axes:
     online: {config: agents/online}
     uniform: {config: agents/uniform}
     cer: {config: agents/cer}
-    per:
-      config: agents/per
-      set: {model.sampler.alpha: 0.5, model.sampler.beta: 0.5}
-    recency:
-      config: agents/recency
-      set: {model.sampler.alpha: 0.5, model.sampler.beta: 0.5, model.sampler.tau: 0.03125}
+    per: {config: agents/per}
+    recency: {config: agents/recency}

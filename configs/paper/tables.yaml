@@ -1,8 +1,7 @@
-# The paper's Tables 1 and 2, for `rb-torchrl reproduce`. tuned.csv holds what tuning.yaml chose;
-# where a cell of it is empty, the setting below stands.
+# The paper's Tables 1 and 2, for `rb-torchrl reproduce`. tuned.csv holds what finals.yaml chose;
+# where a cell of it is empty, the agent's own config stands.
 tuned: tuned.csv
 set:
-  model.sampler.min_weight: 0.0
   # With tau = 0 the similarity changes no probability, and agents that share it share a population.
   model.sampler.similarity: exact
 axes:
@@ -13,14 +12,10 @@ axes:
     walk-decaying: {config: random_walk, seeds: 25, cost: 4}
     walk-constant: {config: random_walk_constant, seeds: 25, cost: 5}
   agent:
-    online: # it stores nothing, so its three mazes are one
+    online: # it stores nothing, so its three mazes share their runs
       config: agents/online
       set: {model.capacity: 1, model.sampler.alpha: 0, model.sampler.beta: 0, model.sampler.tau: 0}
     uniform: {config: agents/uniform}
     cer: {config: agents/cer}
-    per:
-      config: agents/per
-      set: {model.sampler.alpha: 0.5, model.sampler.beta: 0.5}
-    recency:
-      config: agents/recency
-      set: {model.sampler.alpha: 0.5, model.sampler.beta: 0.5, model.sampler.tau: 0.03125}
+    per: {config: agents/per}
+    recency: {config: agents/recency}

@@ -47,7 +47,10 @@ def plot_curves(panels: Panels, metric: str, path: Path, change: int | None = No
 
 
 def plot_sensitivity(panels: Panels, metric: str, setting: str, name: str, path: Path) -> None:
-    """Each line is rows of a summary, one for each value of `setting`."""
+    """Each line is rows of a summary, one for each value of `setting`.
+
+    A point is hollow if a step limit stopped any of its runs.
+    """
     tried = pd.concat(rows[setting] for lines in panels.values() for rows in lines.values())
     values = tried.drop_duplicates().sort_values(key=lambda v: pd.to_numeric(v, errors="coerce"))
     numbers = pd.to_numeric(values, errors="coerce").to_numpy()
@@ -58,7 +61,9 @@ def plot_sensitivity(panels: Panels, metric: str, setting: str, name: str, path:
         for axes, rows, style in lines:
             rows = rows.assign(place=rows[setting].map(places)).sort_values("place")
             columns = rows[["place", "mean", "mean_low", "mean_high"]].to_numpy(float).T
-            _band(axes, *columns, marker="o", markersize=3, **style)
+            _band(axes, *columns, marker="o", markersize=4, **style)
+            x, y = columns[:2, rows["cut_short"] > 0]
+            axes.scatter(x, y, s=7, color="white", linewidths=0, zorder=3)
             if not to_scale:
                 ticks = [
                     value if np.isnan(number) else f"{number:.3g}"

@@ -50,14 +50,13 @@ CLAIMS = {
 def write_paper(episodes: pd.DataFrame, out: Path) -> str:
     """Write the tables and figures into `out`, and return the tables.
 
-    The step-size plots show the committed runs of the tuning sweep.
+    The step-size plots show the committed runs of `step_sizes.yaml`.
     """
     folder = config_folder() / "paper"
     published = read_csv(folder / "published.csv", PHASES).set_index(["task", "agent"])
-    tuning = read_csv(folder / "tuning_runs.csv", ["overall"])
-    tuning = tuning[tuning["model.sampler.alpha"] == ""]  # the grid, without the random search
-    tuning = tuning.assign(**{flag: tuning[flag] == "True" for flag in FLAGS})
-    step_sizes = summarise(tuning)
+    by_step_size = read_csv(folder / "runs" / "step_sizes.csv", ["overall"])
+    by_step_size = by_step_size.assign(**{flag: by_step_size[flag] == "True" for flag in FLAGS})
+    step_sizes = summarise(by_step_size)
 
     episodes = fill_unplayed(episodes, "steps", TIME_LIMIT)
     in_maze = episodes["task"].isin(MAZES)
@@ -75,7 +74,7 @@ def write_paper(episodes: pd.DataFrame, out: Path) -> str:
         "Table 1: after the change": _table(summary, MAZES, "after"),
         "Table 2: Random Walk": _table(summary, WALKS, "overall"),
         "Ratios of mean steps": _claims(pd.concat([mazes, walks]), published),
-        "Mean steps over all eight step sizes, in the tuning": _over_step_sizes(tuning),
+        "Mean steps over all eight step sizes": _over_step_sizes(by_step_size),
     }
     text = (
         "Mean steps per episode [95% bootstrap interval], then the paper's figure in parentheses. "
@@ -114,14 +113,14 @@ def _claims(runs: pd.DataFrame, published: pd.DataFrame) -> pd.DataFrame:
     return table.rename(columns=AGENTS).reset_index()
 
 
-def _over_step_sizes(tuning: pd.DataFrame) -> pd.DataFrame:
+def _over_step_sizes(by_step_size: pd.DataFrame) -> pd.DataFrame:
     """What a user gets who picks one of the step sizes blindly, with each one's runs resampled."""
 
     def grand_mean(*samples: np.ndarray, axis: int) -> np.ndarray:
         return np.mean([sample.mean(axis) for sample in samples], axis=0)
 
     rows = []
-    for (task, agent), runs in tuning.groupby(["task", "agent"]):
+    for (task, agent), runs in by_step_size.groupby(["task", "agent"]):
         samples = [steps.to_numpy() for _, steps in runs.groupby("model.lr")["overall"]]
         cell = with_interval(*interval(*samples, statistic=grand_mean))
         rows.append({"task": task, "agent": agent, "cell": cell})

@@ -53,8 +53,10 @@ class _Cell:
         searched = grid_points(self.grid) if self.grid or not self.random else []
         if self.random and self.budget:
             searched += random_points(self.random, self.budget)
-        points = [first | second for first, second in product(chosen, searched)]
-        return list({repr(sorted(point.items())): point for point in points}.values())
+        distinct: dict[str, dict[str, Any]] = {}
+        for first, second in product(chosen, searched):
+            distinct.setdefault(repr(sorted((self.fixed | first | second).items())), first | second)
+        return list(distinct.values())
 
     def seeds_for_each_of(self, points: int) -> tuple[int, ...]:
         if not self.shares_seeds:

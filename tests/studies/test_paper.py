@@ -1,9 +1,10 @@
 from collections import Counter
+from statistics import fmean
 
 import pandas as pd
 import pytest
 
-from rb_torchrl.shipped import find_sweep
+from rb_torchrl.shipped import config_folder, find_sweep
 from rb_torchrl.studies.files import read_csv
 from rb_torchrl.studies.paper import write_paper
 from rb_torchrl.studies.plan import resolve
@@ -18,26 +19,40 @@ def runs_by_cell(name):
     return Counter(tuple(t.labels.values()) for t in trials(name) for _ in t.seeds)
 
 
+def recorded_scores(name):
+    """The committed scores of a sweep's runs, by cell and resolved setting."""
+    recorded = read_csv(config_folder() / "paper" / "runs" / f"{name}.csv", ["overall", "seed"])
+    scores = {}
+    for run, row in zip(resolve(trials(name)), recorded.itertuples(), strict=True):
+        assert (*run.trial.labels.values(), run.seed) == (row.task, row.agent, row.seed)
+        scores.setdefault(setting(run), []).append(row.overall)
+    return scores
+
+
+def setting(run):
+    return (*run.trial.labels.values(), run.shared, repr(run.own))
+
+
 def test_the_tables_have_the_papers_runs_and_the_tuning_is_fair():
-    tables, tuning = runs_by_cell("tables"), runs_by_cell("tuning")
+    tables = runs_by_cell("tables")
     assert len(tables) == 25
     assert all(count == (50 if "maze" in task else 25) for (task, _), count in tables.items())
-    assert tuning == dict.fromkeys(tables, 24)
-    used = {seed for trial in trials("tuning") for seed in trial.seeds}
-    assert not any(used.intersection(trial.seeds) for trial in trials("tables"))
+    for name in ("tuning", "finals", "step_sizes"):
+        budgets = runs_by_cell(name)
+        assert budgets == {(task, agent): budgets[task, "recency"] for task, agent in tables}
+    seeds = [{s for t in trials(name) for s in t.seeds} for name in ("tuning", "finals", "tables")]
+    assert len(set().union(*seeds)) == sum(map(len, seeds))
 
 
-def test_the_tables_use_the_settings_that_did_best_in_the_tuning():
-    recorded = read_csv(find_sweep("paper/tuning").with_name("tuning_runs.csv"), ["overall"])
-    tuning, best = resolve(trials("tuning")), {}
-    scores = {}
-    for run, steps in zip(tuning, recorded["overall"], strict=True):
-        setting = (*run.trial.labels.values(), run.shared, repr(run.own))
-        scores.setdefault(setting, []).append(steps)
-    for setting in sorted(scores, key=lambda s: sum(scores[s]) / len(scores[s])):
-        best.setdefault(setting[:2], setting)
-    tables = resolve(trials("tables"))
-    assert {(*r.trial.labels.values(), r.shared, repr(r.own)) for r in tables} == {*best.values()}
+@pytest.mark.parametrize(
+    ("name", "after", "kept"), [("tuning", "finals", 4), ("finals", "tables", 1)]
+)
+def test_each_round_passes_on_the_settings_that_did_best(name, after, kept):
+    scores, ranked = recorded_scores(name), {}
+    for tried in sorted(scores, key=lambda tried: fmean(scores[tried])):
+        ranked.setdefault(tried[:2], []).append(tried)
+    best = {tried for cell in ranked.values() for tried in cell[:kept]}
+    assert {setting(run) for run in resolve(trials(after))} == best
 
 
 @pytest.mark.parametrize("name", ["tables", "quick"])

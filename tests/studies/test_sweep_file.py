@@ -91,6 +91,16 @@ def test_random_search_covers_values_evenly_and_keeps_earlier_points():
     assert sorted(point["a.a"] for point in random_points({"a.a": [1, 2, 3]}, 50)) == [1, 2, 3]
 
 
+def test_a_random_point_that_repeats_one_of_the_grid_is_tried_once():
+    sweep = {"config": "a", "set": {"a.on": True}, "grid": {"a.a": [1], "a.on": [True, False]}}
+    trials = expand(sweep | {"random": {"a.a": [1, 2]}, "budget": 2}, Path())
+    assert [trial.searched for trial in trials] == [
+        {"a.a": 1, "a.on": True},
+        {"a.a": 1, "a.on": False},
+        {"a.a": 2},
+    ]
+
+
 def keys(**sweep):
     return [run.key for run in resolve(expand({"config": "blocking_maze"} | sweep, Path()))]
 
