@@ -3,6 +3,10 @@
 import numpy as np
 from numba import njit
 
+# Where no reward is met, values decay until Adam's updates underflow, near 1e-33. What is left of
+# their order would then send the agent the same way for ever, so such differences are ties.
+TIE = 1e-20
+
 
 @njit(cache=True)
 def epsilon_greedy(values: np.ndarray, epsilon: np.ndarray, chance: np.ndarray) -> np.ndarray:
@@ -18,12 +22,12 @@ def epsilon_greedy(values: np.ndarray, epsilon: np.ndarray, chance: np.ndarray) 
         if number < limit:
             actions[run, row] = min(int(number / limit * count), count - 1)
             continue
-        best, ties = value.max(), 0
+        best, ties = value.max() - TIE, 0
         for action in range(count):
-            ties += value[action] == best
+            ties += value[action] >= best
         skip = int((number - limit) / (1 - limit) * ties)
         for action in range(count):
-            if value[action] == best and skip >= 0:
+            if value[action] >= best and skip >= 0:
                 actions[run, row] = action
                 skip -= 1
     return actions

@@ -51,6 +51,12 @@ def test_epsilon_greedy_has_the_right_shares(values, epsilon):
     assert np.bincount(actions, minlength=len(values)) / count == pytest.approx(expected, abs=2e-3)
 
 
+def test_what_underflow_leaves_of_an_order_is_a_tie():
+    values = np.float32([[[-3.33e-34, -3.36e-34]] * 2, [[2e-12, 1e-12]] * 2])
+    chance = np.array([[0.25, 0.75]] * 2)
+    assert epsilon_greedy(values, np.zeros((2, 2)), chance).tolist() == [[0, 1], [0, 0]]
+
+
 def test_epsilon_decays_by_episode_to_its_floor():
     schedules = np.array([[1, 0.5, 0.2], [1, 0.5, 0.2], [0.1, 1, 0]])
     epsilon = epsilon_schedule(np.array([0, 2, 7]), schedules)
