@@ -47,5 +47,5 @@ def _find(name: str | Path, kind: str) -> Path:
         return shipped[key]
     names = [n for n in shipped if (Path(n).parent.name in SWEEP_FOLDERS) == (kind == "sweep")]
     raise FileNotFoundError(
-        f"{kind} must be a file or one of {', '.join(sorted(names))}, got {str(name)!r}"
+        f"there is no file {str(name)!r}; give a {kind} file, or one of {', '.join(sorted(names))}"
     )

@@ -1,5 +1,7 @@
 """`rb-torchrl sweep`, `reproduce` and `report`. Heavy imports wait until the arguments are read."""
 
+import os
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
 from pathlib import Path
@@ -125,7 +127,13 @@ def _run(name: str, out: Path, arguments: Namespace) -> "pd.DataFrame":
         if arguments.ray is None
         else partial(ray_workers, arguments.ray)
     )
-    return run_sweep(trials, out, workers, arguments.population)
+    # Interrupted workers leave their locks to Python's tracker, which frees them but complains.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+    try:
+        return run_sweep(trials, out, workers, arguments.population)
+    except KeyboardInterrupt:
+        print(f"Finished runs are kept in {out}; the same command continues", file=sys.stderr)
+        raise
 
 
 def _count(text: str) -> int:

@@ -1,6 +1,7 @@
 """Learning curves and sensitivity plots: panels of lines with 95% bands."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from rb_torchrl.atomic import replacing
 from rb_torchrl.studies.statistics import interval
@@ -29,6 +30,7 @@ STYLE = {
     "text.parse_math": False,  # labels are the user's text
 }
 CURVE_POINTS = 60
+MOST_TICKS = 12
 Panels = Mapping[str, Mapping[str, pd.DataFrame]]  # title -> name of a line -> its rows
 
 
@@ -42,6 +44,7 @@ def plot_curves(panels: Panels, metric: str, path: Path, change: int | None = No
             by_run = episodes.groupby([bins, "run"])[metric].mean().unstack()
             middles = episodes["episode"].groupby(bins).mean().to_numpy()
             _band(axes, middles, *interval(by_run.to_numpy()), **style)
+            axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
             if change is not None and len(axes.lines) == 1:
                 axes.axvline(change + 0.5, color="0.6", linestyle=":", linewidth=1)
 
@@ -53,10 +56,14 @@ def plot_sensitivity(panels: Panels, metric: str, setting: str, name: str, path:
     """
     tried = pd.concat(rows[setting] for lines in panels.values() for rows in lines.values())
     values = tried.drop_duplicates().sort_values(key=lambda v: pd.to_numeric(v, errors="coerce"))
-    numbers = pd.to_numeric(values, errors="coerce").to_numpy()
-    # A grid's values are spaced evenly, which also has room for 0 and "auto".
-    to_scale = len(values) > 12 and not np.isnan(numbers).any()
-    places = dict(zip(values, numbers if to_scale else range(len(values)), strict=True))
+    numbers = pd.to_numeric(values, errors="coerce").to_numpy(float)
+    # Words have no scale, and a grid that starts at 0 seldom has a linear one.
+    by_rank = np.isnan(numbers).any() or (numbers[0] == 0 and len(values) <= MOST_TICKS)
+    logarithmic = not by_rank and 0 < 8 * numbers[0] <= numbers[-1]
+    spots = np.arange(len(values)) if by_rank else numbers
+    places = dict(zip(values, spots, strict=True))
+    gaps = np.diff(np.log(spots) if logarithmic else spots)
+    ticks = [text if np.isnan(n) else f"{n:g}" for text, n in zip(values, numbers, strict=True)]
     with _figure(panels, metric, name, path) as lines:
         for axes, rows, style in lines:
             rows = rows.assign(place=rows[setting].map(places)).sort_values("place")
@@ -64,15 +71,15 @@ def plot_sensitivity(panels: Panels, metric: str, setting: str, name: str, path:
             _band(axes, *columns, marker="o", markersize=4, **style)
             x, y = columns[:2, rows["cut_short"] > 0]
             axes.scatter(x, y, s=7, color="white", linewidths=0, zorder=3)
-            if not to_scale:
-                ticks = [
-                    value if np.isnan(number) else f"{number:.3g}"
-                    for value, number in zip(values, numbers, strict=True)
-                ]
-                axes.set_xticks(range(len(ticks)), ticks, rotation=40, ha="right")
-            elif numbers[0] > 0 and numbers[-1] > 20 * numbers[0]:
+            if logarithmic:
                 axes.set_xscale("log")
                 axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
+                axes.xaxis.set_minor_formatter(NullFormatter())
+            if by_rank or (gaps * MOST_TICKS >= gaps.sum()).all():
+                axes.set_xticks(spots, ticks, rotation=40, ha="right")
+                axes.set_xticks([], minor=True)
+            elif logarithmic and numbers[-1] < 1000 * numbers[0]:
+                axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
 
 
 def _band(axes: Axes, x: np.ndarray, *estimates: np.ndarray, **style: object) -> None:
@@ -93,7 +100,8 @@ def _figure(
         legend_columns = max(1, min(len(names), 45 * max(columns, 2) // (max(map(len, names)) + 6)))
         height = 2.9 * rows + 0.25 * math.ceil(len(names) / legend_columns)
         figure = Figure((max(3.5 * columns, 6.5), height), layout="constrained")
-        grid = [figure.add_subplot(rows, columns, n + 1, title=t) for n, t in enumerate(panels)]
+        titles = (textwrap.fill(title, 36) for title in panels)
+        grid = [figure.add_subplot(rows, columns, n + 1, title=t) for n, t in enumerate(titles)]
         yield [
             (axes, table, _style(names.index(name)) | {"label": f" {name}"})
             for axes, lines in zip(grid, panels.values(), strict=True)

@@ -67,7 +67,8 @@ def resolve(trials: Iterable[Trial]) -> list[Run]:
         try:
             return load_config(*configs, overrides=json.loads(overrides))
         except ValueError as error:
-            raise ValueError(f"{' + '.join(configs)} with {overrides}: {error}") from None
+            cause = str(error).replace("unrecognized arguments: --", "there is no setting ")
+            raise ValueError(f"{' + '.join(configs)} with {overrides}: {cause}") from None
 
     runs = []
     for trial in trials:

@@ -39,6 +39,8 @@ def write_report(
     labels = [name for name in conditions if not is_setting(name)]
     best = best_rows(summary, labels, metric)
 
+    if out.is_file():
+        raise ValueError(f"--out is {out}, which is a file; give a folder")
     out.mkdir(parents=True, exist_ok=True)
     write_csv(runs, out / "runs.csv")
     write_csv(summary, out / "summary.csv")
@@ -71,12 +73,12 @@ def write_report(
 
 def panels_of(table: pd.DataFrame, labels: list[str]) -> Panels:
     """A line for each value of the last label, in a panel for each choice of the others."""
-    return {
-        ", ".join(title.values()): {
-            "".join(name.values()): rows for name, rows in grouped(panel, labels[-1:])
-        }
-        for title, panel in grouped(table, labels[:-1])
-    }
+    panels: dict[str, dict[str, pd.DataFrame]] = {}
+    for cell, rows in grouped(table, labels):
+        # Sources differ in their labels. A fit has only its name, so fits share a panel.
+        *title, name = list(filter(None, cell.values())) or [""]
+        panels.setdefault(", ".join(title), {})[name] = rows
+    return panels
 
 
 def with_interval(*figures: Any) -> str:
@@ -91,7 +93,8 @@ def with_interval(*figures: Any) -> str:
 def _leaders(best: pd.DataFrame, labels: list[str], metric: str) -> pd.DataFrame:
     """As many of each panel's best rows as a legend can name."""
     ranked = best.sort_values("mean", ascending=LOWER_IS_BETTER[metric], kind="stable")
-    return pd.concat(panel.head(MOST_LINES) for _, panel in grouped(ranked, labels[:-1]))
+    panels = panels_of(ranked, labels).values()
+    return pd.concat(row for lines in panels for row in list(lines.values())[:MOST_LINES])
 
 
 def _matching(table: pd.DataFrame, chosen: pd.DataFrame, columns: list[str]) -> pd.DataFrame:

@@ -104,13 +104,24 @@ def _short(key: str, value: str) -> str:
 
 
 def _find(path: Path) -> list[Path]:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist; give the folder of a fit or a sweep")
+    if path.suffix in (".yaml", ".yml"):
+        raise ValueError(f"{path} holds settings; give the folder of results, such as logs")
     if path.is_file():
         return [path]
-    if files := sorted(path.rglob(EPISODES_FILE)):
-        return files
-    if (path / STORE_FILE).exists():
-        raise FileNotFoundError(f"the sweep in {path} is unfinished; run its command again first")
-    raise FileNotFoundError(f"no {EPISODES_FILE} in {path}; give the folder of a fit or a sweep")
+    files = sorted(path.rglob(EPISODES_FILE))
+    for store in sorted(path.rglob(STORE_FILE)):
+        if store.with_name(EPISODES_FILE) not in files:
+            unfinished = f"the sweep in {store.parent} is unfinished"
+            if not files:
+                raise FileNotFoundError(f"{unfinished}; run its command again first")
+            print(f"{unfinished}, and is left out", file=sys.stderr)
+    if not files:
+        raise FileNotFoundError(
+            f"no {EPISODES_FILE} in {path}; give the folder of a fit or a sweep"
+        )
+    return files
 
 
 def _from_fit(table: pd.DataFrame, file: Path) -> tuple[pd.DataFrame, str, str]:

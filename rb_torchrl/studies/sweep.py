@@ -29,6 +29,8 @@ def run_sweep(
     population: int = 160,
 ) -> pd.DataFrame:
     """Finish the sweep in `out`, and return the table that `load_results` would."""
+    if out.is_file():
+        raise ValueError(f"--out is {out}, which is a file; give a folder")
     runs = resolve(trials)
     if (out / EPISODES_FILE).exists() and (out / "config.yaml").exists():
         raise ValueError(f"--out is {out}, which holds a fit; give the sweep a folder of its own")
@@ -78,7 +80,7 @@ def _train(runs: list[Run], workers: Workers, store: Store, size: int) -> None:
                 if news.outcomes:
                     store.add(news.outcomes)
                     ended.update(outcome.key for outcome in news.outcomes)
-            bar.set_description_str(f"{len(ended)}/{len(costs)} runs", refresh=False)
+            bar.set_description_str(f"{len(ended)}/{len(costs)} new runs", refresh=False)
             bar.update(min(bar.total, sum(costs[key] * played[key] for key in costs)) - bar.n)
             for future in done:
                 trial, error = pending.pop(future).runs[0].trial, future.exception()

@@ -79,7 +79,7 @@ def expand(sweep: Any, folder: Path) -> list[Trial]:
         raise ValueError("this is a fit's config; a sweep file names one: `config: mine.yaml`")
     base = dict(_mapping(sweep, "the sweep", (*VARIANT_KEYS, "axes", "tuned")))
     axes = _axes(base.pop("axes", None))
-    tuned = read_csv(folder / str(base.pop("tuned"))) if "tuned" in base else None
+    tuned = _tuned(folder / str(base.pop("tuned"))) if "tuned" in base else None
     trials = []
     for names in product(*axes.values()):
         labels = dict(zip(axes, names, strict=True))
@@ -171,13 +171,22 @@ def _seeds(seeds: Any, where: str) -> tuple[int, ...]:
     )
 
 
-def _tuned_settings(tuned: pd.DataFrame, labels: dict[str, str]) -> list[dict[str, Any]]:
-    """The settings in each row of `tuned` that agrees with `labels` on the axes it has."""
+def _tuned(path: Path) -> pd.DataFrame:
+    if not path.is_file():
+        raise ValueError(f"tuned is {path}, which is no file; give a report's best.csv")
+    tuned = read_csv(path)
+    if "diverged" in tuned:
+        raise ValueError(f"tuned is {path}, which scores every setting; give the report's best.csv")
     if not any(map(is_setting, tuned.columns)):
         raise ValueError(
             f"tuned has the columns {list(tuned.columns)}; "
             "give comma-separated axes and settings, such as agent,model.lr"
         )
+    return tuned
+
+
+def _tuned_settings(tuned: pd.DataFrame, labels: dict[str, str]) -> list[dict[str, Any]]:
+    """The settings in each row of `tuned` that agrees with `labels` on the axes it has."""
     rows = [
         row
         for row in tuned.to_dict("records")

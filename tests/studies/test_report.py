@@ -5,10 +5,12 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from scipy import stats
 
 from rb_torchrl.studies.commands import report
 from rb_torchrl.studies.files import markdown, read_csv, write_csv
+from rb_torchrl.studies.report import panels_of
 from rb_torchrl.studies.results import load_results
 from rb_torchrl.studies.statistics import interval
 
@@ -89,6 +91,56 @@ def test_the_best_setting_is_the_one_with_fewest_steps_or_most_return(tmp_path, 
     write_fit(tmp_path / "more" / "fit", [[9], [3], [8], [5]], lr="[0.1, 0.2, 0.3, 0.4]")
     summary_of(tmp_path / "more", "--metric", metric, "--top", "2")
     assert pd.read_csv(tmp_path / "more/report/best.csv")["model.lr"].tolist() == [0.2, 0.4]
+
+
+def test_fits_share_a_panel_beside_a_sweep_with_axes(tmp_path, capsys):
+    write_fit(tmp_path / "a", [[1]], lr="0.1")
+    write_fit(tmp_path / "b", [[2]], lr="0.2")
+    for sweep in ("done", "half"):
+        (tmp_path / sweep).mkdir()
+        (tmp_path / sweep / "runs.sqlite").touch()
+    (tmp_path / "done" / "episodes.csv").write_text(
+        "task,agent,seed,diverged,run,episode,steps,return\n"
+        "maze,per,0,False,0,1,3,1\nmaze,cer,0,False,1,1,4,1\n"
+    )
+    panels = panels_of(load_results(tmp_path), ["source", "task", "agent"])
+    assert {title: list(lines) for title, lines in panels.items()} == {
+        "": ["a (lr=0.1)", "b (lr=0.2)"],
+        "done, maze": ["per", "cer"],
+    }
+    assert f"{tmp_path / 'half'} is unfinished, and is left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("values", "scale", "places"),
+    [
+        ([0.001, 0.0012, 0.1], "log", [0.001, 0.0012, 0.1]),
+        ([0.2, 0.3, 0.9], "linear", [0.2, 0.3, 0.9]),
+        ([0, 0.001, 0.1], "linear", [0, 1, 2]),
+    ],
+)
+def test_a_sensitivity_plot_is_to_scale(tmp_path, monkeypatch, values, scale, places):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda f, path, **_: (drawn.append(f), path.touch()))
+    write_fit(tmp_path / "fit", [[9], [3], [5]], lr=str(values))
+    summary_of(tmp_path)
+    (axes,) = drawn[-1].axes
+    assert (axes.get_xscale(), axes.lines[0].get_xdata().tolist()) == (scale, places)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fot", "fot does not exist"),
+        ("fit/config.yaml", "holds settings"),
+        ("fit --out fit/config.yaml", "which is a file"),
+    ],
+)
+def test_a_wrong_path_is_named(tmp_path, monkeypatch, arguments, message):
+    write_fit(tmp_path / "fit", [[1]])
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((OSError, ValueError), match=message):
+        report(arguments.split())
 
 
 @pytest.mark.parametrize(

@@ -183,6 +183,7 @@ def test_an_interrupted_sweep_keeps_finished_runs_and_leaves_no_worker(tmp_path,
         output = process.stderr.read()  # ends only when the workers, which share it, have gone
     assert process.returncode != 0
     assert "Traceback" not in output
+    assert "leaked" not in output
     with closing(sqlite3.connect(store.path)) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
     trained = []

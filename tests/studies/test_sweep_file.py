@@ -101,6 +101,14 @@ def test_a_random_point_that_repeats_one_of_the_grid_is_tried_once():
     ]
 
 
+def test_tuned_must_name_a_table_of_settings(tmp_path):
+    with pytest.raises(ValueError, match=r"sweep\.yaml: tuned is .*best\.csv, which is no file"):
+        read(tmp_path, "{config: a, tuned: best.csv}")
+    (tmp_path / "summary.csv").write_text("model.lr,runs,diverged,mean\n0.1,2,0,50\n")
+    with pytest.raises(ValueError, match="scores every setting"):
+        read(tmp_path, "{config: a, tuned: summary.csv}")
+
+
 def keys(**sweep):
     return [run.key for run in resolve(expand({"config": "blocking_maze"} | sweep, Path()))]
 
