@@ -1,17 +1,14 @@
-# The first 100 episodes of the constant-epsilon walk, with and without the biases that the network
-# of the authors' own code lacks. docs/results.md reads the result.
+# The constant-epsilon walk with no biases, as in the authors' own code. step_sizes.yaml has the same
+# runs with them, and docs/results.md compares the two.
 #
 #   rb-torchrl sweep paper/causes_walk && rb-torchrl report logs/causes_walk
-tuned: tuned.csv
-seeds: {first: 3000, count: 16}
-set: {model.sampler.similarity: exact, trainer.max_epochs: 100}
+config: random_walk_constant
+seeds: {first: 1000, count: 6}
+step_limit: 54_000
+set: {model.sampler.similarity: exact, model.bias: false}
+grid: {model.lr: [0.00015625, 0.000625, 0.0025]}
 axes:
-  network:
-    biases: {}
-    no biases: {set: {model.bias: false}, cost: 3}
-  task:
-    walk-constant: {config: random_walk_constant}
   agent:
-    online: {config: agents/online, cost: 0.5}
+    online: {config: agents/online}
     per: {config: agents/per}
     recency: {config: agents/recency}
