@@ -44,6 +44,11 @@ def table_of(storage: Any) -> TensorDict | None:
     return None
 
 
+def length_of(storage: Any) -> int:
+    """`len(storage)`, without the wrapper that TorchRL puts around it for torch.compile."""
+    return storage._len if type(storage) in PLAIN_STORAGES else len(storage)
+
+
 def _allocate(
     table: TensorDict, index: Tensor, jobs: list[int], rows: dict[str, Any]
 ) -> TensorDict | None:

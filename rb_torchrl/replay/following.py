@@ -10,6 +10,7 @@ import torch
 from torchrl.data import ListStorage, PrioritizedSampler, Storage
 
 from rb_torchrl.replay import inputs, locks
+from rb_torchrl.replay.columns import length_of
 from rb_torchrl.replay.dense import DenseStore
 from rb_torchrl.replay.ledger import Ledger, Reading
 from rb_torchrl.replay.store import CPU, WeightStore
@@ -85,18 +86,19 @@ class FollowingSampler(PrioritizedSampler):
         old = self._ledger.store
         self._ledger.move_to(self._new_store(capacity, old.rule, device))
 
-    def _follow(self, storage: Storage, incoming: np.ndarray | None = None) -> None:
-        """Take in the rows that nobody reported, such as those that were there first."""
+    def _follow(self, storage: Storage, incoming: np.ndarray | None = None) -> int:
+        """Take in rows that nobody reported, such as those there first. Returns the length."""
         if self._storage() is not storage:
             self._attach(storage)
-        store, length = self._ledger.store, len(storage)
-        if length == store.filled[0] or store.partitions > 1:
-            return
+        store, length = self._ledger.store, length_of(storage)
+        if length == store.filled.item(0) or store.partitions > 1:
+            return length
         if length < store.filled[0]:
             self._ledger.clear()
         unknown = np.arange(store.filled[0], length)
         if incoming is None or not np.array_equal(incoming[: len(unknown)], unknown):
             self._ledger.record_stored(storage, unknown)
+        return length
 
     def mark_update(self, index: Any, *, storage: Storage | None = None) -> None:
         """Treat the rows at `index` as newly written."""
@@ -109,7 +111,7 @@ class FollowingSampler(PrioritizedSampler):
             else:
                 slots = np.array(inputs.slots(index, storage).numpy(force=True))
                 lowest, highest = slots.min(initial=0), slots.max(initial=-1)
-            if lowest < -1 or highest >= len(storage):
+            if lowest < -1 or highest >= length_of(storage):
                 outside = lowest if lowest < -1 else highest
                 raise IndexError(f"index {outside} is outside the {len(storage)} filled slots")
             slots = slots[slots >= 0] if lowest < 0 else slots

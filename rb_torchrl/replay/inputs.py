@@ -49,7 +49,7 @@ def setting(name: str, value: Any, partitions: int | None = None) -> np.ndarray:
 
 def _tensor(name: str, values: Any) -> Tensor:
     if isinstance(values, Tensor):
-        return values.detach()
+        return values.detach() if values.requires_grad else values
     if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
         return torch.stack(list(values), -1 if isinstance(values, tuple) else 0).detach()
     array = np.asarray(values)
@@ -69,7 +69,7 @@ def slots(index: Any, storage: Any) -> Tensor:
         raise TypeError(f"index must hold integers, got {index.dtype}")
     index = index.long()
     if ndim == 1 or index.ndim < 2:
-        return index.reshape(-1)
+        return index.flatten()
     if index.shape[-1] != ndim:
         raise ValueError(f"index has shape {list(index.shape)}; this storage needs [N, {ndim}]")
     flat, *others = index.reshape(-1, ndim).unbind(-1)
@@ -90,5 +90,5 @@ def priorities(priority: Any, count: int) -> Tensor:
             f"got priorities of shape {list(priority.shape)} for {count} indices; "
             "pass one number, or one for each index"
         )
-    flat = priority.reshape(-1).double()
-    return flat if len(flat) == count else flat.expand(count)
+    flat = priority.flatten().double()
+    return flat if flat.numel() == count else flat.expand(count)

@@ -114,9 +114,10 @@ class Ledger(Shareable):
     def review(self, storage: Any) -> None:
         """Where it is due, judge the cells, and regroup the rows if their keys have changed."""
         store, grouping = self.store, self.watched
-        due = (store.writes >= self.next_review) | grouping.outdated
-        for partition in due.nonzero()[0].tolist():
-            filled, writes = store.filled[partition], store.writes[partition]
+        for partition, writes in enumerate(store.writes.tolist()):
+            if writes < self.next_review.item(partition) and not grouping.outdated.item(partition):
+                continue
+            filled = store.filled[partition]
             # At most once for each quarter of the rows, so a regrouping costs O(1) a write.
             self.next_review[partition] = writes + max(filled // 4, min(writes, 64), 1)
             if filled and grouping.coarse[partition].any():

@@ -96,7 +96,7 @@ class RecencyPrioritizedSampler(FollowingSampler):
         self.dtype, self.reduction = dtype, reduction
         self._similarity, self._in_keys = similarity, in_keys
         self._streams: Streams | None = None
-        self._frozen, self._stamps_batches = 0, False
+        self._frozen, self._stamps_batches, self._room = 0, False, _room_for(0)
 
         given = {"alpha": alpha, "beta": beta, "eps": eps, "tau": tau, "min_weight": min_weight}
         rule = np.zeros(max(len(inputs.setting(*item)) for item in given.items()), RULE)
@@ -158,9 +158,9 @@ class RecencyPrioritizedSampler(FollowingSampler):
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Tensor]]:
         with self._lock:
-            self._follow(storage)
+            length = self._follow(storage)
             store, active = self._ledger.store, self._active
-            if store.partitions > 1 or batch_size < 1 or not store.filled[0]:
+            if store.partitions > 1 or batch_size < 1 or not length:
                 self._check_draw(batch_size)
             uniforms = self._uniforms(batch_size, store.device)
             draw = store.draw
@@ -186,10 +186,12 @@ class RecencyPrioritizedSampler(FollowingSampler):
         if self._streams is not None:
             share = count // len(self._active)
             return torch.from_numpy(self._streams.uniform(self._active, share).reshape(-1))
-        if self._rng is None and device is CPU:
-            return torch.rand(count, dtype=torch.float64)
         source = device if self._rng is None else self._rng.device
-        return torch.rand(count, dtype=torch.float64, generator=self._rng, device=source)
+        if source != CPU:
+            return torch.rand(count, dtype=torch.float64, generator=self._rng, device=source)
+        if self._room.numel() != count:
+            self._room = _room_for(count)
+        return self._room.uniform_(generator=self._rng)
 
     def update_priority(
         self,
@@ -213,7 +215,7 @@ class RecencyPrioritizedSampler(FollowingSampler):
                 and priority.shape == index.shape
                 and not priority.requires_grad
             ):
-                priority = inputs.priorities(priority, len(index))
+                priority = inputs.priorities(priority, index.numel())
             self._ledger.store.update(index, priority, write_stamp)
 
     @contextmanager
@@ -297,7 +299,14 @@ class RecencyPrioritizedSampler(FollowingSampler):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Ray delivers arrays read-only.
-        super().__setstate__(state | {"_active": state["_active"].copy(), "_frozen": 0})
+        own = {"_active": state["_active"].copy(), "_frozen": 0, "_room": _room_for(0)}
+        super().__setstate__(state | own)
+
+
+def _room_for(count: int) -> Tensor:
+    """Room for a batch's random numbers. A new tensor costs more than filling a small one."""
+    with torch.inference_mode(False):  # Or it could be filled in that mode alone.
+        return torch.empty(count, dtype=torch.float64, device=CPU)
 
 
 def _unravel(index: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:

@@ -117,7 +117,7 @@ class RecencyWriter(RoundRobinWriter):
         runs = sampler._ledger.store.partitions if hasattr(sampler, "_ledger") else 1
         capacity = size // runs
         if runs == 1:
-            length = len(self._storage)
+            length = columns.length_of(self._storage)
             start = length if length < size else size + self._cursor
             turns = np.arange(start, start + count)
             self._cursor = (start + count) % size

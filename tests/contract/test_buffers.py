@@ -165,6 +165,16 @@ def test_equal_seeds_give_equal_draws(kind, generator, make_sampler):
     assert draws(1, 5) == draws(1, 6) != draws(2, 5)
 
 
+def test_draws_follow_the_seed_whatever_the_batch_sizes_and_inference_mode():
+    buffer, twin = new_buffer(sampler=new_sampler(tau=0)), seeded()
+    buffer.extend(rows([0, 0, 0, 0]))
+    for size, inference in [(5, True), (5, False), (9, False), (9, True), (5, False)]:
+        with torch.inference_mode(inference):
+            index, _ = buffer.sampler.sample(buffer.storage, size)
+        quarters = 4 * torch.rand(size, dtype=torch.float64, generator=twin)
+        assert index.tolist() == quarters.long().tolist()
+
+
 @every_buffer
 def test_a_sampler_that_is_set_later_takes_the_rows_and_the_generator(kind):
     def draws(disturbance):

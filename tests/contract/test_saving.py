@@ -210,6 +210,17 @@ def test_a_damaged_state_loads_whole_or_not_at_all(damage, make_sampler):
     assert refusals > 30
 
 
+@pytest.mark.parametrize("group", [-1, 0, 3, 8, 2**31 - 1])
+def test_a_row_in_the_wrong_group_is_refused(group):
+    buffer = new_buffer()
+    buffer.extend(rows([0, 1, 1, 2]))
+    untouched, state = observed(buffer), buffer.sampler.state_dict()
+    state["partitions"][0]["tree_group"][2] = group
+    with pytest.raises(ValueError, match="contradict"):
+        buffer.sampler.load_state_dict(state)
+    assert observed(buffer) == untouched
+
+
 @pytest.mark.parametrize(
     ("options", "make", "cause"),
     [

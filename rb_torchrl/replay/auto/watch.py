@@ -1,12 +1,13 @@
 """The state of the test for a change, for each partition."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from rb_torchrl.replay.auto import alarms, cusum
-from rb_torchrl.replay.layout import After, last_name
+from rb_torchrl.replay.layout import MAX_FIELDS, After, last_name
 from rb_torchrl.replay.rows import Field, fields
 from rb_torchrl.replay.sharing import Shareable, zeros
 from rb_torchrl.replay.store import Snapshot
@@ -16,16 +17,23 @@ WATCHED = 8192
 REWARD = After(None)
 
 
+@lru_cache(maxsize=MAX_FIELDS)
+def _next_keys(key: Any) -> tuple[Any, Any, After] | None:
+    """The two keys that may hold a state's next value, and its label. An action has none."""
+    if last_name(key) == "action":
+        return None
+    path = (key,) if isinstance(key, str) else key
+    return ("next", *path), (*path[:-1], f"next_{path[-1]}"), After(key)
+
+
 def outcomes(data: Any, causes: list[Field]) -> list[Field]:
     """The fields that say what followed: the reward, and the next value of each state."""
     found = fields(data, ("next", "reward"), REWARD) or fields(data, "reward", REWARD)
     previous = None
     for key, _ in causes:
-        if key != previous and last_name(key) != "action":
-            path, label = (key,) if isinstance(key, str) else key, After(key)
-            found += fields(data, ("next", *path), label) or fields(
-                data, (*path[:-1], f"next_{path[-1]}"), label
-            )
+        if key != previous and (names := _next_keys(key)):
+            nested, flat, label = names
+            found += fields(data, nested, label) or fields(data, flat, label)
         previous = key
     return found
 

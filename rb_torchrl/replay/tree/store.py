@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rb_torchrl.replay.sharing import zeros
-from rb_torchrl.replay.spans import places
+from rb_torchrl.replay.spans import F4, F8, I8, places
 from rb_torchrl.replay.store import COLUMNS, Snapshot, WeightStore, bad_update
 from rb_torchrl.replay.table import Table, tables
 from rb_torchrl.replay.tree import kernels
@@ -87,8 +87,8 @@ class TreeStore(WeightStore):
         self, partitions: np.ndarray, uniforms: Tensor, fade: bool, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         uniforms = uniforms if uniforms.is_cpu else uniforms.cpu()
-        count, single = uniforms.shape[0], dtype is torch.float32
-        slots, weights = np.empty(count, np.int64), np.empty(count, "f4" if single else "f8")
+        count, single = uniforms.numel(), dtype is torch.float32
+        slots, weights = np.empty(count, I8), np.empty(count, F4 if single else F8)
         kernels.draw(self._places[0], partitions, uniforms.data_ptr(), fade, slots, weights)
         return torch.from_numpy(slots), torch.from_numpy(weights)
 
@@ -106,11 +106,10 @@ class TreeStore(WeightStore):
             self._track_maxima(slots.numpy().copy(), priorities.numpy().astype(np.float64))
 
     def _update(self, slots: Tensor, priorities: Tensor) -> None:
-        addresses, single = (
-            (slots.data_ptr(), priorities.data_ptr()),
-            priorities.dtype is torch.float32,
+        single = priorities.dtype is torch.float32
+        position = kernels.update(
+            self._places[0], slots.numel(), slots.data_ptr(), priorities.data_ptr(), single
         )
-        position = kernels.update(self._places[0], slots.shape[0], *addresses, single)
         if position >= 0:
             raise bad_update(slots.numpy(), priorities.numpy(), position)
 
@@ -197,14 +196,17 @@ def layout_is_sound(snapshot: Snapshot, capacity: int) -> bool:
     group, key = saved["tree_group"], saved["key"]
     if not group.shape == saved["tree_rank"].shape == saved["tree_stamp"].shape == key.shape:
         return False
-    live, first, inverse = np.unique(group, return_index=True, return_inverse=True)
+    if not ((group >= 0) & (group < capacity)).all():
+        return False
+    live, key_of = np.flatnonzero(np.bincount(group)), np.empty(capacity, np.int64)
+    key_of[group] = key
     ids = np.sort(np.concatenate([live, saved["tree_free_groups"]]))
     return bool(
         len(ids) <= capacity
         and np.array_equal(ids, np.arange(len(ids)))
         and ids.shape == saved["tree_group_count"].shape == saved["tree_group_offset"].shape
-        and np.array_equal(key[first][inverse], key)
-        and np.diff(np.sort(key[first])).all()
+        and np.array_equal(key_of[group], key)
+        and np.diff(np.sort(key_of[live])).all()
         and np.isfinite(saved["tree_stamp"]).all()
         and np.isfinite(saved["tree_group_offset"]).all()
     )
