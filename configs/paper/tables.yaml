@@ -1,4 +1,4 @@
-# The paper's Tables 1 and 2, for `rb-torchrl reproduce`. tuned.csv holds what finals.yaml chose;
+# The paper's Tables 1 and 2, for `rb-torchrl reproduce`. tuned.csv holds what the tuning chose;
 # where a cell of it is empty, the agent's own config stands.
 tuned: tuned.csv
 set:

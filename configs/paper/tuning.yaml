@@ -1,6 +1,6 @@
-# The first round of the tuning; finals.yaml is the second. On each task, every agent has the same
-# total of runs. All try the paper's eight step sizes. PER and Recency PER also try random points
-# of its other ranges, and so have fewer seeds for each setting.
+# The first round of the tuning; docs/results.md lists the others. On each task, every agent has the
+# same total of runs. All try the paper's eight step sizes. PER and Recency PER also try random
+# points of its other ranges, and so have fewer seeds for each setting.
 #
 #   rb-torchrl sweep paper/tuning && rb-torchrl report logs/tuning --top 4
 #   cp logs/tuning/report/best.csv configs/paper/finalists.csv

@@ -11,8 +11,12 @@ from rb_torchrl.studies.plan import resolve
 from rb_torchrl.studies.sweep_file import read_sweep
 
 
+ROUNDS = {"refining": ["refining_maze", "refining_walk"], "finals": ["finals", "refined_finals"]}
+
+
 def trials(name):
-    return read_sweep(find_sweep(f"paper/{name}"))
+    """Those of a sweep, or of the sweeps that make up a round."""
+    return [t for file in ROUNDS.get(name, [name]) for t in read_sweep(find_sweep(f"paper/{file}"))]
 
 
 def runs_by_cell(name):
@@ -37,22 +41,26 @@ def test_the_tables_have_the_papers_runs_and_the_tuning_is_fair():
     tables = runs_by_cell("tables")
     assert len(tables) == 25
     assert all(count == (50 if "maze" in task else 25) for (task, _), count in tables.items())
-    for name in ("tuning", "finals", "step_sizes"):
+    for name in ("tuning", "refining", "finals", "step_sizes"):
         budgets = runs_by_cell(name)
-        assert budgets == {(task, agent): budgets[task, "recency"] for task, agent in tables}
-    seeds = [{s for t in trials(name) for s in t.seeds} for name in ("tuning", "finals", "tables")]
+        assert budgets == Counter({cell: budgets[cell[0], "recency"] for cell in tables})
+    rounds = ("tuning", "refining", "finals", "tables")
+    seeds = [{seed for trial in trials(name) for seed in trial.seeds} for name in rounds]
     assert len(set().union(*seeds)) == sum(map(len, seeds))
 
 
-@pytest.mark.parametrize(
-    ("name", "after", "kept"), [("tuning", "finals", 4), ("finals", "tables", 1)]
-)
-def test_each_round_passes_on_the_settings_that_did_best(name, after, kept):
+def ranking(name):
     scores, ranked = recorded_scores(name), {}
     for tried in sorted(scores, key=lambda tried: fmean(scores[tried])):
         ranked.setdefault(tried[:2], []).append(tried)
-    best = {tried for cell in ranked.values() for tried in cell[:kept]}
-    assert {setting(run) for run in resolve(trials(after))} == best
+    return ranked
+
+
+def test_each_round_passes_on_the_settings_that_did_best():
+    searched = ranking("tuning") | ranking("refining")
+    for ranked, kept, after in [(searched, 4, "finals"), (ranking("finals"), 1, "tables")]:
+        best = {tried for cell in ranked.values() for tried in cell[:kept]}
+        assert {setting(run) for run in resolve(trials(after))} == best
 
 
 @pytest.mark.parametrize("name", ["tables", "quick"])
