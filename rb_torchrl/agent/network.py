@@ -69,10 +69,13 @@ class QNetwork:
 
     def __call__(self, weights: Sequence[Tensor], observations: Tensor) -> Tensor:
         """Action values [runs, rows, actions] of observations [runs, rows, ...]."""
+        if self.indexed and observations.is_cpu:
+            return one_hot.differentiable_values(observations, weights)
         layers = list(zip(weights[::2], weights[1::2], strict=True))
         convolutions, (first, *rest) = layers[: len(self.strides)], layers[len(self.strides) :]
         if self.indexed:
-            values = one_hot.linear(observations, *first)
+            index = observations.unsqueeze(2).expand(-1, -1, first[0].shape[2])
+            values = first[0].gather(1, index) + first[1]
         else:
             inputs = self._encode(observations, convolutions) if convolutions else observations
             values = torch.baddbmm(first[1], inputs.flatten(2).float(), first[0])

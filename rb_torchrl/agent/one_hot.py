@@ -1,8 +1,11 @@
-"""Networks whose input is the index of a one-hot vector, without the multiplications by zero.
+"""Networks on the CPU whose input is the index of a one-hot vector, as compiled loops.
 
-On the CPU these are compiled loops: at the paper's sizes a torch call costs more than its work.
+At the paper's sizes a torch call costs more than its work. And BLAS rounds according to where a
+matrix lies in memory, so a run would depend on its place in its population. These sums have one
+order.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,23 +14,30 @@ from numba import njit
 from torch import Tensor
 
 
-def linear(states: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`one_hot(states) @ weight + bias` for `states` [runs, rows]."""
-    if states.is_cpu:
-        return _Linear.apply(states.numpy(), weight, bias)
-    return weight.gather(1, states.unsqueeze(2).expand(-1, -1, weight.shape[2])) + bias
+def differentiable_values(states: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """`values`, with a graph back to the weights."""
+    return _Values.apply(states.numpy(), *weights)
 
 
-class _Linear(torch.autograd.Function):
+class _Values(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, states: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
-        context.states, context.inputs = states, weight.shape[1]
-        return torch.from_numpy(_look_up(states, weight.numpy(), bias.numpy()))
+    def forward(context: Any, states: np.ndarray, *weights: Tensor) -> Tensor:
+        arrays = [weight.numpy() for weight in weights]
+        outputs, context.hidden = _look_up(states, *arrays[:2]), []
+        for weight, bias in zip(arrays[2::2], arrays[3::2], strict=True):
+            context.hidden.append(outputs)
+            outputs = _linear_of_relu(outputs, weight, bias)
+        context.states, context.weights = states, arrays[::2]
+        return torch.from_numpy(outputs)
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
-        weight, bias = _sum_by_state(context.states, grad.numpy(), context.inputs)
-        return None, torch.from_numpy(weight), torch.from_numpy(bias)
+    def backward(context: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+        grad, grads = slopes.contiguous().numpy(), list[np.ndarray]()
+        for inputs, weight in zip(context.hidden[::-1], context.weights[:0:-1], strict=True):
+            grad, *own = _back_through(inputs, weight, grad)
+            grads = own + grads
+        first = _sum_by_state(context.states, grad, context.weights[0].shape[1])
+        return None, *map(torch.from_numpy, (*first, *grads))
 
 
 @njit(cache=True)
@@ -88,3 +98,36 @@ def _linear_of_relu(inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray) ->
                     c * weight[run, k, unit] + d * weight[run, m, unit]
                 )
     return outputs
+
+
+@njit(cache=True, fastmath={"contract"})
+def _back_through(
+    inputs: np.ndarray, weight: np.ndarray, grad: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The derivatives of `_linear_of_relu` by its arguments, from the nonzero ones of `grad`."""
+    (runs, rows, width), units = inputs.shape, grad.shape[2]
+    by_inputs, by_weight = np.zeros_like(inputs), np.empty_like(weight)
+    by_bias, lit = np.zeros((runs, 1, units), np.float32), np.empty(units + 1, np.uint64)
+    # Transposed, so that the inner loop runs along the inputs, which are the more.
+    own, sums = np.empty((units, width), np.float32), np.empty((units, width), np.float32)
+    for run in range(runs):
+        for unit in range(units):
+            for i in range(width):
+                own[unit, i], sums[unit, i] = weight[run, i, unit], 0
+        for row in range(rows):
+            count = np.uint64(0)
+            for unit in range(units):
+                lit[count] = unit
+                count += np.uint64(grad[run, row, unit] != 0)
+                by_bias[run, 0, unit] += grad[run, row, unit]
+            for at in range(count):
+                output, slope = lit[at], grad[run, row, lit[at]]
+                for i in range(width):
+                    by_inputs[run, row, i] += slope * own[output, i]
+                    sums[output, i] += slope * max(inputs[run, row, i], np.float32(0))
+            for i in range(width):
+                by_inputs[run, row, i] *= np.float32(inputs[run, row, i] > 0)
+        for i in range(width):
+            for unit in range(units):
+                by_weight[run, i, unit] = sums[unit, i]
+    return by_inputs, by_weight, by_bias

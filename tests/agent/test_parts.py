@@ -138,3 +138,17 @@ def test_adam_matches_torch_with_a_step_size_and_count_for_each_run(compiled, de
             reference.grad = own
             optimiser.step()
     torch.testing.assert_close(weight, torch.stack(references).detach())
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 10])
+@pytest.mark.parametrize("hidden", [None, [5, 33], [201, 1]])
+def test_a_gridworld_run_rounds_alike_at_every_place_in_a_population(rows, hidden):
+    network = QNetwork([54], 4, hidden, indexed=True)
+
+    def results(runs):
+        weights = [weight.requires_grad_() for weight in network.initial_weights([3] * runs)]
+        values = network(weights, (5 * torch.arange(rows)).repeat(runs, 1))
+        return values, *torch.autograd.grad(values.square().sum(), weights)
+
+    for alone, crowd in zip(results(1), results(17), strict=True):
+        assert torch.equal(alone.expand_as(crowd), crowd)

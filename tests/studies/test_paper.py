@@ -10,7 +10,6 @@ from rb_torchrl.studies.paper import write_paper
 from rb_torchrl.studies.plan import resolve
 from rb_torchrl.studies.sweep_file import read_sweep
 
-
 ROUNDS = {"refining": ["refining_maze", "refining_walk"], "finals": ["finals", "refined_finals"]}
 
 
