@@ -230,11 +230,17 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
             saving.write_file(buffer_state.pack(self, prefetch, copy=False), Path(path, FILE))
 
     def loads(self, path: str | Path) -> None:
-        if Path(path, "storage").exists() and not Path(path, FILE).exists():
-            self.sampler._check_state(saving.read_file(Path(path, "sampler", "sampler.pt")))
-            super().loads(path)
-        else:
+        """Load all or none of a save: this class's file, or TorchRL's folders with this sampler."""
+        if Path(path, FILE).exists() or not Path(path, "storage").exists():
             self.load_state_dict(saving.read_file(Path(path, FILE)))
+            return
+        self.sampler._check_state(saving.read_sampler(Path(path, "sampler")))
+        before = self.state_dict()
+        try:
+            super().loads(path)
+        except BaseException:  # TorchRL replaces each part as soon as it has read it.
+            self.load_state_dict(before)
+            raise
 
 
 def _drop_stamp(data: Any) -> None:

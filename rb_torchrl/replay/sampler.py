@@ -178,9 +178,8 @@ class RecencyPrioritizedSampler(FollowingSampler):
         if not self._ledger.store.filled[self._active].all():
             raise RuntimeError("Cannot sample from an empty storage.")
         if batch_size < 1 or batch_size % len(self._active):
-            raise ValueError(
-                f"batch_size must be a positive multiple of {len(self._active)}, got {batch_size}"
-            )
+            shares = f" and a multiple of {len(self._active)}" * (len(self._active) > 1)
+            raise ValueError(f"batch_size must be positive{shares}, got {batch_size}")
 
     def _uniforms(self, count: int, device: torch.device) -> Tensor:
         if self._streams is not None:
@@ -287,10 +286,10 @@ class RecencyPrioritizedSampler(FollowingSampler):
             self._detach()
 
     def dumps(self, path: str | Path) -> None:
-        saving.write_file(self.state_dict(), Path(path, "sampler.pt"))
+        saving.write_file(self.state_dict(), Path(path, saving.SAMPLER_FILE))
 
     def loads(self, path: str | Path) -> None:
-        self.load_state_dict(saving.read_file(Path(path, "sampler.pt")))
+        self.load_state_dict(saving.read_sampler(Path(path)))
 
     def share_memory_(self) -> Self:
         if self._streams is not None or self._ledger.store.partitions > 1:

@@ -16,6 +16,11 @@ from rb_torchrl.replay.tree.store import layout_is_sound
 
 FORMAT = 1
 SETTINGS = ("alpha", "beta", "eps", "tau", "min_weight")
+SAMPLER_FILE = "sampler.pt"
+STOCK_STATE = (
+    "this state is a PrioritizedSampler's, whose format has no groups; load it into a buffer with "
+    "that sampler, then call buffer.set_sampler with this one"
+)
 
 
 def write_file(state: dict[str, Any], path: Path) -> None:
@@ -25,14 +30,19 @@ def write_file(state: dict[str, Any], path: Path) -> None:
 
 def read_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise FileNotFoundError(f"{path} does not exist, so nothing was loaded")
+        raise FileNotFoundError(f"{path} does not exist")
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
         raise ValueError(
-            f"{path} is damaged, cut short, or holds objects that weights_only=True refuses, so "
-            "nothing was loaded"
+            f"{path} is damaged, cut short, or holds objects that weights_only=True refuses"
         ) from error
+
+
+def read_sampler(folder: Path) -> dict[str, Any]:
+    if not (folder / SAMPLER_FILE).exists() and (folder / "sumtree.memmap").exists():
+        raise ValueError(STOCK_STATE)
+    return read_file(folder / SAMPLER_FILE)
 
 
 def _build(ledger: Ledger) -> dict[str, Any]:
@@ -63,10 +73,7 @@ def check(state: Any, ledger: Ledger, capacity: int, arrays: dict[str, np.ndarra
     """Raise unless the whole state can be loaded."""
     found = state.get("format") if isinstance(state, dict) else None
     if isinstance(state, dict) and "_sum_tree" in state:
-        raise ValueError(
-            "this state is a PrioritizedSampler's, whose format has no groups; load it into a "
-            "buffer with that sampler, then call buffer.set_sampler with this one"
-        )
+        raise ValueError(STOCK_STATE)
     if found != FORMAT:
         raise ValueError(
             f"this is not a RecencyPrioritizedSampler's state in format {FORMAT}: its format is "

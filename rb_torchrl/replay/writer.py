@@ -184,7 +184,10 @@ class RecencyWriter(RoundRobinWriter):
         saving.write_file(self.state_dict(), Path(path, "writer.pt"))
 
     def loads(self, path: str | Path) -> None:
-        self.load_state_dict(saving.read_file(Path(path, "writer.pt")))
+        if Path(path, "metadata.json").exists() and not Path(path, "writer.pt").exists():
+            super().loads(path)  # What TorchRL's own round-robin writers save.
+        else:
+            self.load_state_dict(saving.read_file(Path(path, "writer.pt")))
 
 
 def _deal(active: np.ndarray, count: int) -> np.ndarray:

@@ -265,6 +265,41 @@ def test_bad_files_and_other_formats_are_refused(part, tmp_path):
     assert observed(buffer) == before
 
 
+def test_a_save_of_the_stock_buffer_carries_over(tmp_path):
+    source, buffer = new_buffer("tensordict"), new_buffer()
+    run(source, 5)
+    run(buffer, 2)
+    source.dumps(tmp_path)
+    buffer.loads(tmp_path)
+    for one in (source, buffer):
+        one.extend(rows([3, 2, 1]))
+    assert groups_of(buffer[:]).tolist() == groups_of(source[:]).tolist()
+    assert torch.equal(buffer.sampler.probabilities(), source.sampler.probabilities())
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize(
+    "lost", ["sampler/*", "writer/*", "buffer_metadata.json", "storage/*.json"]
+)
+def test_torchrls_folders_load_whole_or_not_at_all(lost, steps, tmp_path):
+    source, buffer, twin = new_buffer("tensordict"), new_buffer(), new_buffer()
+    run(source, 5)
+    for one in (buffer, twin):
+        run(one, steps)
+    source.dumps(tmp_path)
+    for file in tmp_path.glob(lost):
+        file.unlink()
+    with pytest.raises(FileNotFoundError):
+        buffer.loads(tmp_path)
+    assert run(buffer, 3) == run(twin, 3)
+
+
+def test_a_stock_samplers_folder_is_named_as_such(tmp_path):
+    (tmp_path / "sumtree.memmap").touch()
+    with pytest.raises(ValueError, match="set_sampler"):
+        new_sampler().loads(tmp_path)
+
+
 def test_a_failed_save_leaves_the_last_one(tmp_path, monkeypatch):
     def full_disk(state, file):
         file.write(b"half")
