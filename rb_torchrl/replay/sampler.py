@@ -231,9 +231,8 @@ class RecencyPrioritizedSampler(FollowingSampler):
     # Looking inside
 
     def _by_slot(self, values: Callable[[int], Tensor], partition: int | None) -> Tensor:
+        # Takes in no new rows: TorchRL raises a storage's length before it has written them.
         with self._lock:
-            if (storage := self._storage()) is not None:
-                self._follow(storage)
             store = self._ledger.store
             chosen = range(store.partitions) if partition is None else [partition]
             table = torch.zeros(

@@ -76,6 +76,15 @@ def test_threads(kind, make_sampler):
     check_nothing_was_lost(buffer, tallies)
 
 
+def test_a_look_in_the_middle_of_a_write_changes_nothing():
+    buffer = started("tensordict")
+    before = buffer.sampler.stats()
+    buffer.storage._len += 1  # TorchRL's first step.
+    assert buffer.sampler.probabilities().count_nonzero() == GROUPS
+    assert not buffer.sampler.counts().any()
+    assert buffer.sampler.stats() == before
+
+
 def work_on_each(buffers, tallies, barrier):
     for buffer, tally in zip(buffers, tallies, strict=True):
         barrier.wait(120)
