@@ -235,12 +235,16 @@ class RecencyReplayBuffer(TensorDictReplayBuffer):
             self.load_state_dict(saving.read_file(Path(path, FILE)))
             return
         self.sampler._check_state(saving.read_sampler(Path(path, "sampler")))
+        buffer_state.check_folder(self, Path(path, "storage"))
         before = self.state_dict()
         try:
             super().loads(path)
         except BaseException:  # TorchRL replaces each part as soon as it has read it.
             self.load_state_dict(before)
             raise
+
+    def _load_prefetch_state(self, path: Path) -> None:
+        """In TorchRL's folders the prefetched batches are a pickle, so they are drawn anew."""
 
 
 def _drop_stamp(data: Any) -> None:

@@ -1,6 +1,7 @@
 """`RecencyReplayBuffer`'s saved form: the filled rows only, and nothing that needs pickle."""
 
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -82,14 +83,30 @@ def _fitting_rows(buffer: Any, state: dict[str, Any]) -> Any:
             f"{type(storage).__name__} of {storage.max_size}; theirs held {state['size']}"
         )
     if len(rows) and getattr(storage, "initialized", False):
-        optional = (*admission.BOOKKEEPING, buffer.priority_key)
-        columns.match(storage._storage, rows, (1, 1), optional, [])
-        for key, value in rows.items(True, True):
-            column = storage._storage.get(key, value)
-            if isinstance(value, Tensor) and column.dtype is not value.dtype:
-                raise ValueError(f"{key!r} was saved as {value.dtype}; here it is {column.dtype}")
+        _check_columns(buffer, rows)
         rows = admission.fit(storage._storage, rows, (1, 1))
     return rows
+
+
+def _check_columns(buffer: Any, rows: Any) -> None:
+    table, optional = buffer._storage._storage, (*admission.BOOKKEEPING, buffer.priority_key)
+    columns.match(table, rows, (1, 1), optional, [])
+    for key, value in rows.items(True, True):
+        column = table.get(key, value)
+        if isinstance(value, Tensor) and column.dtype is not value.dtype:
+            raise ValueError(f"{key!r} was saved as {value.dtype}; here it is {column.dtype}")
+
+
+def check_folder(buffer: Any, folder: Path) -> None:
+    """Refuse saved rows that TorchRL would unpickle, cast, or load only some keys of."""
+    if not (folder / "meta.json").exists():  # No rows, or a checkpointer's own format.
+        return
+    rows = TensorDict.load_memmap(folder, allow_pickle=False)
+    if buffer._storage.initialized and not buffer._has_own_checkpointer():
+        _check_columns(buffer, rows)
+        known = {*buffer._storage._storage.keys(True, True), *admission.BOOKKEEPING}
+        if extra := set(rows.keys(True, True)) - known:
+            raise ValueError(f"the saved rows have {extra}, which this storage lacks")
 
 
 def _checked(buffer: Any, state: dict[str, Any]) -> tuple[Any, Any, torch.Generator | None]:

@@ -210,12 +210,12 @@ def test_a_damaged_state_loads_whole_or_not_at_all(damage, make_sampler):
     assert refusals > 30
 
 
-@pytest.mark.parametrize("group", [-1, 0, 3, 8, 2**31 - 1])
+@pytest.mark.parametrize("group", [-1, 0, 2, 3, 8, 2**31 - 1])
 def test_a_row_in_the_wrong_group_is_refused(group):
     buffer = new_buffer()
     buffer.extend(rows([0, 1, 1, 2]))
     untouched, state = observed(buffer), buffer.sampler.state_dict()
-    state["partitions"][0]["tree_group"][2] = group
+    state["partitions"][0]["tree_group"][1] = group
     with pytest.raises(ValueError, match="contradict"):
         buffer.sampler.load_state_dict(state)
     assert observed(buffer) == untouched
@@ -292,6 +292,39 @@ def test_torchrls_folders_load_whole_or_not_at_all(lost, steps, tmp_path):
     with pytest.raises(FileNotFoundError):
         buffer.loads(tmp_path)
     assert run(buffer, 3) == run(twin, 3)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda groups: rows(groups, action=groups / 8), "action"),
+        (lambda groups: rows(groups, observation=torch.ones(3, 5)), "observation"),
+        (lambda groups: rows(groups, more=groups), "more"),
+    ],
+)
+def test_torchrls_folders_with_other_columns_are_refused(make, cause, tmp_path):
+    source, buffer, twin = new_buffer("tensordict"), new_buffer(), new_buffer()
+    run(source, 4, make)
+    for one in (buffer, twin):
+        run(one, 2)
+    source.dumps(tmp_path)
+    with pytest.raises(ValueError, match=cause):
+        buffer.loads(tmp_path)
+    assert run(buffer, 3) == run(twin, 3)
+
+
+def test_torchrls_folders_are_never_unpickled(tmp_path):
+    source, buffer = new_buffer("tensordict"), new_buffer()
+    source.extend(rows([0, 1]))
+    source.dumps(tmp_path / "plain")
+    (tmp_path / "plain" / "prefetch.pkl").write_text("no pickle")
+    buffer.loads(tmp_path / "plain")
+    assert len(buffer) == 2
+    source = new_buffer("tensordict")
+    source.extend(rows([0, 1], note=NonTensorStack(range(1), range(2))))
+    source.dumps(tmp_path / "objects")
+    with pytest.raises(RuntimeError, match="pickle"):
+        new_buffer().loads(tmp_path / "objects")
 
 
 def test_a_stock_samplers_folder_is_named_as_such(tmp_path):
