@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -11,18 +12,23 @@ from numba import njit
 
 
 @cache
-def _sources_digest() -> str:
-    package = Path(__file__).parent
-    files = [package / "jit.py", package / "streams.py", *sorted(package.glob("replay/**/*.py"))]
-    # The files that compile something, and the one whose constants they use.
-    texts = [text for file in files if re.search(b"jit|RULE =", text := file.read_bytes())]
-    return hashlib.sha256(b"".join(texts)).hexdigest()[:12]
+def _sources_digest(module_name: str) -> str:
+    """A hash of a module's source, and of all the package's modules that it imports from."""
+    found, waiting = {}, [module_name]
+    while waiting:
+        name = waiting.pop()
+        module = sys.modules.get(name)
+        if name not in found and module is not None and not hasattr(module, "__path__"):
+            found[name] = source = Path(str(module.__file__)).read_text("utf-8")
+            for parent, names in re.findall(r"^from (rb_torchrl\S*) import (.*)", source, re.M):
+                waiting += [parent, *(f"{parent}.{child}" for child in names.split(", "))]
+    return hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()[:12]
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, with IEEE arithmetic, and keep the result on disk."""
     # Numba checks only the kernel's own file, and would keep stale copies of what it calls.
-    function.__qualname__ += f"_{_sources_digest()}"
+    function.__qualname__ += f"_{_sources_digest(function.__module__)}"
     try:
         return njit(function, cache=True, error_model="numpy", **options)
     except RuntimeError:  # Neither the package nor the home directory is writable.

@@ -1,0 +1,1 @@
+"""`tau="auto"`: finds the rows that newer ones contradict. Nothing here knows of TorchRL."""
