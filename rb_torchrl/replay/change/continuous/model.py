@@ -1,0 +1,95 @@
+"""Transitions as numbers of a common size, and a small regression on them."""
+
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rb_torchrl.replay.change.interface import Transitions
+
+# Errors below this share of an outcome's spread do not matter, however certain they are.
+TOLERANCE = 0.1
+# No value counts as more than this many spreads from the centre, so an outlier weighs little.
+LIMIT = 8.0
+# An action with at most this many values, all whole, is a choice and not an amount.
+MOST_CHOICES = 32
+FEATURES = 48
+
+
+def places(rows: Transitions) -> np.ndarray:
+    """Where each transition starts: its state, then eight bits that stand for its group."""
+    if rows.group is None:
+        return rows.state
+    hashed = rows.group.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(56)
+    return np.hstack([rows.state, np.unpackbits(hashed.astype(np.uint8)[:, None], axis=1)])
+
+
+def _columns(rows: Transitions, choices: np.ndarray) -> np.ndarray:
+    """Place, action, an indicator for each choice, change of state and reward, side by side."""
+    chosen = rows.action[:, choices[0].astype(int)] == choices[1]
+    moved = rows.next_state - rows.state[:, : rows.next_state.shape[1]]
+    return np.concatenate([places(rows), rows.action, chosen, moved, rows.reward], axis=1)
+
+
+def _choices(actions: np.ndarray) -> np.ndarray:
+    """The column and the value of each choice, for the actions that are indices."""
+    found: list[tuple[float, float]] = []
+    for column in np.flatnonzero((actions == np.rint(actions)).all(0)):
+        values = np.unique(actions[:, column])
+        if 2 < len(values) <= MOST_CHOICES:
+            found += [(column, value) for value in values]
+    return np.array(found, np.float32).reshape(-1, 2).T
+
+
+class Scale(NamedTuple):
+    """Gives each outcome a spread of 1, and the state and the action a length of about 1 each."""
+
+    choices: np.ndarray
+    centre: np.ndarray
+    factor: np.ndarray
+    weight: np.ndarray  # One for each cause.
+
+    @classmethod
+    def fit(cls, rows: Transitions) -> Self:
+        choices = _choices(rows.action)
+        values = _columns(rows, choices).astype(np.float64)
+        values = np.sort(np.nan_to_num(values, posinf=0, neginf=0), axis=0)
+        tail = 1 + len(values) // 100
+        trimmed = values.clip(values[tail], values[-1 - tail])
+        # A variable that is nearly always the same has all of its spread in the tails.
+        spread = np.where(trimmed[0] < trimmed[-1], trimmed.std(0), values.std(0))
+        varies = (values[0] < values[-1]) & (spread > 1e-30)
+        outcomes = rows.next_state.shape[1] + rows.reward.shape[1]
+        ends = [rows.state.shape[1], places(rows).shape[1]]
+        parts = np.split(varies[: len(varies) - outcomes], ends)
+        weight = np.concatenate([np.full(len(p), max(p.sum(), 1) ** -0.5) for p in parts])
+        # One that never varied is measured against its own size.
+        factor = 1 / np.where(varies, spread, 1e-3 * abs(values[0]) + 1e-6)
+        return cls(choices, *(x.astype(np.float32) for x in (trimmed.mean(0), factor, weight)))
+
+    def __call__(self, rows: Transitions) -> tuple[np.ndarray, np.ndarray]:
+        """The causes and the outcomes."""
+        values = _columns(rows, self.choices)
+        values -= self.centre
+        values *= self.factor
+        values.clip(-LIMIT, LIMIT, out=values)
+        return values[:, : len(self.weight)] * self.weight, values[:, len(self.weight) :]
+
+
+@lru_cache(maxsize=8)
+def _directions(width: int) -> np.ndarray:
+    """Fixed random directions, from gentle to steep; the last row holds their offsets."""
+    directions = np.random.default_rng(0).normal(size=(width + 1, FEATURES))
+    return (directions * np.geomspace(0.5, 2, FEATURES)).astype(np.float32)
+
+
+def features(causes: np.ndarray) -> np.ndarray:
+    """A constant, the causes, and some smooth functions of them."""
+    linear = np.concatenate([causes, np.ones((len(causes), 1), np.float32)], axis=1)
+    return np.concatenate([linear, np.tanh(linear @ _directions(causes.shape[1]))], axis=1)
+
+
+def ridge(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The weights of a ridge regression."""
+    gram = (inputs.T @ inputs).astype(np.float64) + 0.3 * np.eye(inputs.shape[1])
+    return np.linalg.solve(gram, inputs.T @ targets).astype(np.float32)

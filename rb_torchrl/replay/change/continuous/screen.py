@@ -1,0 +1,72 @@
+"""A cheap watch over every new row. It only raises suspicions, so it may be wrong often."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rb_torchrl.replay.change.continuous.model import TOLERANCE, Scale, features, ridge
+from rb_torchrl.replay.change.interface import Transitions
+
+# A CUSUM (Page, 1954) in standard deviations, which noise sets off once in thousands of blocks.
+SLACK, THRESHOLD = 1.0, 4.0
+# The usual error is that of about this many blocks.
+MEMORY = 16
+
+
+class Screen(NamedTuple):
+    """Suspects a change when a regression's error, on a log scale, rises above its usual level.
+
+    New states raise it too, which is why a suspicion is not yet a change.
+    """
+
+    scale: Scale
+    weights: np.ndarray
+    usual: np.ndarray  # For each outcome: the mean of a block's log error, and its variance.
+    evidence: np.ndarray  # For each outcome: the CUSUM,
+    began: np.ndarray  # and the serial at which it left zero.
+    blocks: np.ndarray  # How many blocks `usual` has seen.
+
+    @classmethod
+    def fit(cls, rows: Transitions, earlier: Self | None) -> Self:
+        """Fit to some rows. The evidence and the usual error of an earlier screen carry on."""
+        scale = Scale.fit(rows)
+        causes, outcomes = scale(rows)
+        weights, width = ridge(features(causes), outcomes), outcomes.shape[1]
+        if earlier:
+            return earlier._replace(scale=scale, weights=weights)
+        empty = np.zeros((2, width)), np.zeros(width), np.zeros(width, int), np.zeros((), int)
+        return cls(scale, weights, *empty)
+
+    def _squares(self, rows: Transitions) -> np.ndarray:
+        causes, outcomes = self.scale(rows)
+        errors = features(causes) @ self.weights - outcomes
+        return errors * errors + np.float32(TOLERANCE**2)
+
+    def watch(self, rows: Transitions) -> int | None:
+        """Take in a block. Returns the outcome that looks changed, if any does."""
+        count = len(rows.row)
+        # The root lets a few large errors show, and does not let them rule.
+        error = np.log(np.ones(count, np.float32) @ np.sqrt(self._squares(rows)) / count)
+        mean, variance = self.usual
+        if not self.blocks:
+            mean[:], variance[:] = error, 4 / count
+        excess = error - mean
+        self.began[self.evidence == 0] = rows.serial[0]
+        steps = excess / np.sqrt(variance + (TOLERANCE / 4) ** 2) - SLACK
+        np.maximum(self.evidence + steps, 0, out=self.evidence)
+        self.blocks[...] += 1
+        rate = 1 / min(int(self.blocks) + 1, MEMORY)
+        mean += rate * excess
+        variance += rate * (np.minimum(excess**2, THRESHOLD**2 * variance + 1e-3) - variance)
+        column = int(self.evidence.argmax())
+        if self.evidence[column] < THRESHOLD:
+            return None
+        self.evidence[:] = 0
+        return column
+
+    def onset(self, rows: Transitions, column: int) -> int:
+        """The serial from which the errors of some rows, oldest first, are larger than before."""
+        errors = np.log(self._squares(rows)[:, column], dtype=np.float64)
+        before = np.arange(1, len(errors))
+        shortfall = np.cumsum(errors.mean() - errors)[:-1]
+        return int(rows.serial[1 + np.argmax(shortfall / np.sqrt(before * before[::-1]))])
