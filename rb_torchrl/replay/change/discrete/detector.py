@@ -1,4 +1,4 @@
-"""`EqualRowsDetector`: keeps the worlds that a run has met, and turns their verdicts into decays."""
+"""`EqualRowsDetector`: keeps the worlds that a run has met, and turns verdicts into decays."""
 
 from typing import ClassVar, Self
 

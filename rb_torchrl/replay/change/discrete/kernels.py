@@ -131,7 +131,7 @@ def poll_groups(
     """Let each group vote once in each lane's poll, a CUSUM of votes.
 
     The question is whether most groups have changed or, in lane `returning` if that is not -1,
-    whether most are as the table has them. Returns `row * lanes + lane` where one is carried, or -1.
+    whether most are as the table has them. Returns `row * lanes + lane` if one is carried, or -1.
     """
     lanes = values.shape[1]
     for i in range(len(keys)):
