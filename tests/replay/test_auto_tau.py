@@ -177,3 +177,32 @@ def test_a_similarity_function_finds_a_change_along_one_of_many_variables():
         state = rng.normal(size=(50, 17))
         replay.extend(transitions(state, sign * state[:, 0], state + 0.1))
     assert replay.sampler.probabilities()[:2000].sum() < 0.05
+
+
+def steady(rng, count, reward, width=4):
+    state = rng.normal(size=(count, width))
+    return transitions(state, reward(state), state + 0.1)
+
+
+def test_a_change_everywhere_fades_all_older_rows_before_each_place_is_visited_again():
+    rng, replay = np.random.default_rng(6), buffer(10_000)
+    for level in [0.0] * 80 + [1.0] * 2:
+        replay.extend(steady(rng, 100, lambda state, level=level: np.full(len(state), level)))
+    assert replay.sampler.probabilities()[:8000].sum() < 0.2
+
+
+def test_a_local_change_casts_some_doubt_on_the_other_rows():
+    rng, replay = np.random.default_rng(7), buffer(10_000)
+    for level in [0.0] * 60 + [1.0] * 30:
+        replay.extend(steady(rng, 100, lambda state, level=level: level * (state[:, 0] > 1.3), 1))
+    weights = replay.sampler.probabilities()
+    distant = weights[:6000][replay["observation"][:6000, 0] < 0] / weights.max()
+    assert 0.5 < distant.min() <= distant.max() < 0.99
+
+
+@pytest.mark.parametrize("written", [100, 5000])
+def test_a_change_is_found_however_many_rows_came_before(written):
+    rng, replay = np.random.default_rng(8), buffer(80_000)
+    for level in [0.0] * (70_000 // written) + [1.0] * (10_000 // written):
+        replay.extend(transitions(rng.integers(4, size=written), np.full(written, level)))
+    assert replay.sampler.probabilities()[:70_000].sum() < 0.05
