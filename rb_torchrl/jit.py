@@ -26,9 +26,14 @@ def _sources_digest(module_name: str) -> str:
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """Compile on first use, with IEEE arithmetic, and keep the result on disk."""
+    """Compile on first use, with IEEE arithmetic, and keep the result on disk.
+
+    A kernel should return a number or nothing. Numba runs Python code to return an array, and a
+    Ctrl-C that arrives there becomes a SystemError.
+    """
     # Numba checks only the kernel's own file, and would keep stale copies of what it calls.
     function.__qualname__ += f"_{_sources_digest(function.__module__)}"
+    options["no_cfunc_wrapper"] = True
     try:
         return njit(function, cache=True, error_model="numpy", **options)
     except RuntimeError:  # Neither the package nor the home directory is writable.

@@ -23,15 +23,13 @@ def unit_interval(bits: np.uint64) -> np.float64:
 
 
 @njit(cache=True)
-def _uniform(state: np.ndarray, runs: np.ndarray, count: int) -> np.ndarray:
-    numbers = np.empty((len(runs), count))
+def _fill(state: np.ndarray, runs: np.ndarray, numbers: np.ndarray) -> None:
     for row, run in enumerate(runs):
         bits = np.uint64(state[run])
-        for column in range(count):
+        for column in range(numbers.shape[1]):
             bits += GOLDEN
             numbers[row, column] = unit_interval(mix(bits))
         state[run] = np.int64(bits)
-    return numbers
 
 
 class Streams:
@@ -48,4 +46,5 @@ class Streams:
 
     def uniform(self, runs: np.ndarray, count: int) -> np.ndarray:
         """The next `count` numbers in [0, 1) of each of `runs`: float64, [len(runs), count]."""
-        return _uniform(self.state, runs, count)
+        _fill(self.state, runs, numbers := np.empty((len(runs), count)))
+        return numbers

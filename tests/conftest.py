@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from rb_torchrl.replay import RecencyPrioritizedSampler
-from rb_torchrl.replay.dense import DenseStore
+from rb_torchrl.replay.stores.dense import DenseStore
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
@@ -27,8 +27,8 @@ def pytest_runtest_setup(item):
 class DenseSampler(RecencyPrioritizedSampler):
     """The store that serves CUDA, on any device."""
 
-    def _new_store(self, capacity, rule, device):
-        return DenseStore(capacity, rule, self._max_priority_within_buffer, device)
+    def new_store(self, capacity, rule, device):
+        return DenseStore(capacity, rule, self.max_within_buffer, device)
 
 
 @pytest.fixture(params=["cpu", CUDA])

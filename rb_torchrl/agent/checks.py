@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from rb_torchrl.replay.sampler import PerRun
+from rb_torchrl.replay.inputs import PerRun
+from rb_torchrl.replay.saving.migrations import FORMAT
 
 if TYPE_CHECKING:
     from rb_torchrl.agent.module import SarsaModule
 
 SEEDS_PER_GLOBAL_SEED = 2**20
-CHECKPOINT_FORMAT = 1
 
 
 def require(holds: bool, name: str, value: object, what_works: str) -> None:
@@ -108,9 +108,9 @@ def check_checkpoint(
 ) -> None:
     """Refuse a checkpoint that does not fit `module`, or is past `episodes` already."""
     found = checkpoint.get("rb_torchrl", {}).get("format")
-    if found != CHECKPOINT_FORMAT:
+    if found not in range(1, FORMAT + 1):  # Only the buffer's part differs between formats.
         raise ValueError(
-            f"ckpt_path must be a checkpoint of SarsaModule in format {CHECKPOINT_FORMAT}, "
+            f"ckpt_path must be a checkpoint of SarsaModule in a format from 1 to {FORMAT}, "
             f"got format {found}"
         )
     for name, value in structure(module).items():

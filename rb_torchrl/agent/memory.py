@@ -5,16 +5,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, ReplayBuffer, Storage, Writer
 from torchrl.data.replay_buffers import Sampler
 
 from rb_torchrl.agent.task import Step
-from rb_torchrl.replay import RecencyPrioritizedSampler, RecencyReplayBuffer
-
-# Settings that a saved sampler brings back, and for which the present config must win.
-ASSIGNABLE = ("alpha", "beta", "eps", "tau", "min_weight")
+from rb_torchrl.replay import RecencyReplayBuffer, private
+from rb_torchrl.replay.samplers.base import BaseSampler
 
 
 class BufferFactory(Protocol):
@@ -42,7 +39,7 @@ class Memory:
 
     def __init__(
         self,
-        make_sampler: Callable[[int], RecencyPrioritizedSampler],
+        make_sampler: Callable[[int], BaseSampler],
         make_writer: Callable[[], Writer],
         make_buffer: BufferFactory | None,
         seeds: Sequence[int],
@@ -94,9 +91,9 @@ class Memory:
         row = {
             "observation": new.observation,
             "action": new.action,
-            "next": TensorDict._new_unsafe(outcome, self._shape),
+            "next": private.unchecked(outcome, self._shape),
         }
-        self.buffer.extend(TensorDict._new_unsafe(row, self._shape))
+        self.buffer.extend(private.unchecked(row, self._shape))
 
     def sample(self) -> Batch:
         runs = self._shape[0]
@@ -141,7 +138,8 @@ class Memory:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if not state:
             return
-        settings = {name: getattr(self.sampler, name) for name in ASSIGNABLE}
+        # A saved sampler brings its settings back, but the present config must win.
+        settings = {name: getattr(self.sampler, name) for name in self.sampler.SETTINGS}
         self.buffer.load_state_dict(state)
         for name, value in settings.items():
             if not np.array_equal(getattr(self.sampler, name), value):

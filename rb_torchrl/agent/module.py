@@ -23,6 +23,7 @@ from rb_torchrl.agent.targets import RULES, Successor, td_target
 from rb_torchrl.agent.task import Task
 from rb_torchrl.envs import BlockingMaze
 from rb_torchrl.replay import RecencyPrioritizedSampler, RecencyWriter
+from rb_torchrl.replay.samplers.base import BaseSampler
 from rb_torchrl.streams import Streams
 
 
@@ -54,8 +55,8 @@ class SarsaModule(LightningModule):
     def __init__(
         self,
         env: Callable[[int], EnvBase] = BlockingMaze,
-        sampler: Callable[[int], RecencyPrioritizedSampler] = lambda capacity: (
-            RecencyPrioritizedSampler(capacity, alpha=0.5, beta=0.5)
+        sampler: Callable[[int], BaseSampler] = lambda capacity: RecencyPrioritizedSampler(
+            capacity, alpha=0.5, beta=0.5
         ),
         writer: Callable[[], Writer] = lambda: RecencyWriter(),
         buffer: BufferFactory | None = None,
@@ -208,7 +209,7 @@ class SarsaModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["rb_torchrl"] = {
-            "format": checks.CHECKPOINT_FORMAT,
+            "format": checks.FORMAT,
             "structure": checks.structure(self),
             "actions": torch.tensor(self.actions),
             "streams": torch.tensor(self.streams.state),

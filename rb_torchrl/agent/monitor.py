@@ -19,7 +19,6 @@ from rb_torchrl.agent import pictures
 from rb_torchrl.agent.episodes import Episode
 from rb_torchrl.agent.exploration import epsilon_schedule
 from rb_torchrl.agent.learner import Cohort
-from rb_torchrl.agent.memory import ASSIGNABLE
 from rb_torchrl.envs import GridWorld
 
 SCORE = "episode/steps_so_far"
@@ -133,7 +132,7 @@ def describe(module: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The hyperparameters, as numbers and text, from the `arguments` of the module."""
     sampler = module.memory.sampler
     settings = dict(arguments)
-    settings |= {name: getattr(sampler, name) for name in ASSIGNABLE}
+    settings |= {name: getattr(sampler, name) for name in sampler.SETTINGS}
     settings |= {"env": type(module.task.env).__name__, "runs": module.runs}
     settings["seeds"] = str(module.seeds[0]) + ", ..." * (module.runs > 1)
     return {

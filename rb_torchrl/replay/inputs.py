@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import NestedKey, unravel_key
 from torch import Tensor
 
 # A place in a tree is 4 * node + child in 32 bits, and there are up to capacity / 2 nodes.
 LARGEST_CAPACITY = 10**9
+FLOATS = (torch.float32, torch.float64)
+# One number, or one for each run of a population.
+PerRun = float | Sequence[float]
 
 
 def capacity(value: Any) -> int:
@@ -25,6 +29,16 @@ def capacity(value: Any) -> int:
 def choice(name: str, value: Any, options: Sequence[Any]) -> None:
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+
+
+def keys(name: str, value: Sequence[NestedKey] | None) -> list[NestedKey] | None:
+    if value is None:
+        return None
+    given = [value] if isinstance(value, str) else value
+    found = [unravel_key(tuple(key) if isinstance(key, list) else key) for key in given]
+    if not found or not all(found):
+        raise ValueError(f"{name} must be None or a list of keys, got {value!r}")
+    return found
 
 
 def is_auto(tau: Any) -> bool:
@@ -90,5 +104,6 @@ def priorities(priority: Any, count: int) -> Tensor:
             f"got priorities of shape {list(priority.shape)} for {count} indices; "
             "pass one number, or one for each index"
         )
-    flat = priority.flatten().double()
+    flat = priority.flatten()
+    flat = flat if flat.dtype in FLOATS else flat.float() if flat.is_mps else flat.double()
     return flat if flat.numel() == count else flat.expand(count)

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 def started(kind, capacity=CAPACITY, **options):
     """A buffer with one row of each group."""
-    options.setdefault("sampler", RecencyPrioritizedSampler(capacity, 0.6, 0.4))
+    options.setdefault("sampler", RecencyPrioritizedSampler(capacity, 0.6, 0.4, tau=0))
     buffer = new_buffer(kind, capacity, **options)
     buffer.extend(rows(range(GROUPS)))
     return buffer
@@ -87,7 +87,7 @@ def test_a_look_in_the_middle_of_a_write_changes_nothing():
 
 def work_on_each(buffers, tallies, barrier):
     for buffer, tally in zip(buffers, tallies, strict=True):
-        barrier.wait(120)
+        barrier.wait(60)
         work(buffer, tally)
 
 
@@ -186,7 +186,7 @@ def test_a_shared_buffer_loads_in_place_and_copies_apart():
 
 def test_torchrls_collector_writes_from_its_own_process():
     pytest.importorskip("gymnasium")
-    sampler = RecencyPrioritizedSampler(64, 0.6, 0.4, in_keys=["action"])
+    sampler = RecencyPrioritizedSampler(64, 0.6, 0.4, tau=0, in_keys=["action"])
     buffer = new_buffer("tensordict", 64, sampler=sampler, shared=True)
     env = partial(GymEnv, "CartPole-v1", categorical_action_encoding=True)
     collector = MultiAsyncCollector(

@@ -234,7 +234,7 @@ def test_the_ends_of_the_random_range_draw_filled_slots(number, make_sampler, mo
     buffer = new_buffer(capacity=9, make=make_sampler)
     buffer.extend(rows([0, 0, 1, 2, 2], td_error=torch.tensor([0.1, 0.2, 0.3, 0.7, 1e-9])))
     uniforms = torch.full((4,), number, dtype=torch.float64)
-    monkeypatch.setattr(buffer.sampler, "_uniforms", lambda *_: uniforms)
+    monkeypatch.setattr(buffer.sampler, "uniforms", lambda *_: uniforms)
     index = buffer.sample(4)["index"].tolist()
     assert len(set(index)) == 1
     assert 0 <= index[0] < 5

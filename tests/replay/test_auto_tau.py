@@ -78,7 +78,7 @@ def test_draws_without_writes_fade_nothing():
         replay.sample(4096)
     replay.extend(transitions(np.zeros(1, int), np.zeros(1)))
     torch.testing.assert_close(replay.sampler.probabilities(), torch.full([101], 1 / 101).double())
-    assert replay.sampler.counts().tolist() == [20 * 4096] * 100 + [0]
+    assert replay.sampler.counts().sum() == 20 * 4096
 
 
 @pytest.mark.parametrize("similarity", ["auto", "cosine"])
@@ -191,13 +191,14 @@ def test_a_change_everywhere_fades_all_older_rows_before_each_place_is_visited_a
     assert replay.sampler.probabilities()[:8000].sum() < 0.2
 
 
-def test_a_local_change_casts_some_doubt_on_the_other_rows():
+def test_a_local_change_in_continuous_states_fades_locally():
     rng, replay = np.random.default_rng(7), buffer(10_000)
     for level in [0.0] * 60 + [1.0] * 30:
         replay.extend(steady(rng, 100, lambda state, level=level: level * (state[:, 0] > 1.3), 1))
     weights = replay.sampler.probabilities()
-    distant = weights[:6000][replay["observation"][:6000, 0] < 0] / weights.max()
-    assert 0.5 < distant.min() <= distant.max() < 0.99
+    weights, state = weights[:6000] / weights.max(), replay["observation"][:6000, 0]
+    assert weights[state < 0].min() >= 0.5
+    assert weights[state > 1.5].mean() < 0.1
 
 
 @pytest.mark.parametrize("written", [100, 5000])

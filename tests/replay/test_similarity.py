@@ -43,7 +43,7 @@ def equal_rows(*columns):
 
 
 def keys_of(replay):
-    return replay.sampler._ledger.store.column("key", 0).numpy()
+    return replay.sampler.store.column("key", 0).numpy()
 
 
 def effective_cells(keys):
@@ -78,7 +78,7 @@ def test_none_and_a_callable(make_sampler):
 
 def test_cosine_is_clamped_and_multiplied_over_keys(make_sampler, monkeypatch):
     for block in ("CPU_BLOCK", "DEVICE_BLOCK"):
-        monkeypatch.setattr(f"rb_torchrl.replay.cosine.{block}", 150)
+        monkeypatch.setattr(f"rb_torchrl.replay.rows.cosine.{block}", 150)
     rng = np.random.default_rng(0)
     state, goal, action = (
         rng.normal(size=(50, 4)),

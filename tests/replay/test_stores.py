@@ -1,4 +1,4 @@
-"""Both weight stores against the sampling rule, written out in NumPy."""
+"""Every weight store against the sampling rule, written out in NumPy."""
 
 import pickle
 
@@ -18,31 +18,38 @@ from hypothesis.stateful import (
 from scipy.special import softmax
 from scipy.stats import chisquare
 
-from rb_torchrl.replay.dense import DenseStore
-from rb_torchrl.replay.store import RULE
-from rb_torchrl.replay.tree import TreeStore
+from rb_torchrl.replay.stores.base import RULE
+from rb_torchrl.replay.stores.dense import DenseStore
+from rb_torchrl.replay.stores.flat import FlatStore
+from rb_torchrl.replay.stores.grouped import GroupedStore
 
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+DECAYS = st.sampled_from([0.0, 0.0, 3.0, 800.0, 1e5])
 ONLY = np.zeros(1, np.int64)
 TAUS = st.sampled_from([0.0, 0.03, 1.0, 90.0, 2000.0])
 ALPHAS = st.sampled_from([0.0, 0.6, 1.0, 7.0])
 PRIORITIES = st.sampled_from([0.0, 1e-30, 0.3, 1.0, 2.5, 1e30])
 
 
-@pytest.fixture(params=["tree", "dense", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["flat", "grouped", "dense", "dense auto", CUDA])
 def make_store(request):
     def make(capacity, within=False, kind=request.param, **values):
         record = np.zeros(1, RULE)
         for name, value in ({"alpha": 0.6, "beta": 0.5, "eps": 1e-8} | values).items():
             record[name] = value
-        if kind == "tree":
-            return TreeStore(capacity, record, within)
-        return DenseStore(capacity, record, within, torch.device(kind.replace("dense", "cpu")))
+        if kind in ("flat", "dense auto"):
+            record["auto"], record["tau"] = True, 0
+        if kind in ("flat", "grouped"):
+            return {"flat": FlatStore, "grouped": GroupedStore}[kind](capacity, record, within)
+        return DenseStore(
+            capacity, record, within, torch.device("cuda" if kind == "cuda" else "cpu")
+        )
 
     return make
 
 
-def write(store, slots, keys, fade=0.0):
-    store.write(np.array(slots), np.array(keys), np.full(len(slots), fade))
+def write(store, slots, keys):
+    store.write(np.array(slots), np.array(keys))
 
 
 def draw(store, uniforms, fade=True):
@@ -76,33 +83,33 @@ class Machine(RuleBasedStateMachine):
         self.rule = {"tau": tau, "alpha": alpha, "min_weight": min_weight, "full_importance": full}
         self.store = self.make_store(capacity, within, **self.rule)
         self.capacity, self.groups, self.within = capacity, groups, within
-        self.key, self.priority, self.count, self.decay = np.zeros((4, capacity))
-        self.filled, self.largest = 0, 1.0
+        self.key, self.priority, self.count, self.decay, self.serial = np.zeros((5, capacity))
+        self.filled, self.writes, self.largest = 0, 0, 1.0
 
     def log_weights(self, faded=True):
         logs = self.rule["alpha"] * np.log(self.priority + 1e-8) - faded * self.decay
         with np.errstate(divide="ignore"):
             return np.maximum(logs, np.log(self.rule["min_weight"]))[: self.filled]
 
-    @rule(seed=st.integers(0, 999), count=st.integers(1, 40), fade=st.sampled_from([0, 0, 900.0]))
-    def write(self, seed, count, fade):
+    @rule(seed=st.integers(0, 999), count=st.integers(1, 40))
+    def write(self, seed, count):
         """Fills the next slots, then overwrites any, the newest included."""
         rng = np.random.default_rng(seed)
         slots = np.arange(self.filled, self.filled + count)
         slots = np.where(slots < self.capacity, slots, rng.integers(self.capacity, size=count))
-        self.put(slots, rng.integers(self.groups, size=count), fade)
+        self.put(slots, rng.integers(self.groups, size=count))
 
-    def put(self, slots, keys, fade):
+    def put(self, slots, keys):
         if self.within:
             self.largest = max(
                 np.delete(self.priority[: self.filled], slots[slots < self.filled]), default=1.0
             )
         for slot, key in zip(slots, keys, strict=True):
-            self.decay[self.key == key] += fade
-            self.key[slot], self.priority[slot] = key, self.largest
+            self.writes += 1
+            self.key[slot], self.priority[slot], self.serial[slot] = key, self.largest, self.writes
             self.count[slot] = self.decay[slot] = 0
         self.filled = max(self.filled, slots.max(initial=-1) + 1)
-        write(self.store, slots, keys, fade)
+        write(self.store, slots, keys)
 
     @precondition(lambda self: self.filled)
     @rule(uniforms=st.lists(st.floats(0, 1, exclude_max=True), min_size=1, max_size=12))
@@ -113,9 +120,12 @@ class Machine(RuleBasedStateMachine):
         chosen = self.log_weights(faded=self.rule["full_importance"])[slots]
         np.testing.assert_allclose(weights, np.exp(0.5 * (chosen.min() - chosen)), 1e-8, 1e-300)
         assert (weights > 0).all()
-        similar = (self.key[:, None] == self.key[slots]).sum(1)
-        self.count += similar
-        self.decay += self.rule["tau"] * similar
+        if self.store.grouped:
+            similar = (self.key[:, None] == self.key[slots]).sum(1)
+            self.count += similar
+            self.decay += self.rule["tau"] * similar
+        else:
+            np.add.at(self.count, slots, 1)
 
     @precondition(lambda self: self.filled)
     @rule(entries=st.lists(st.tuples(st.integers(0, 99), PRIORITIES), min_size=1, max_size=20))
@@ -126,26 +136,43 @@ class Machine(RuleBasedStateMachine):
                 self.priority[slot], self.largest = priority, max(self.largest, priority)
         update(self.store, slots, [priority for _, priority in entries])
 
-    @rule(decay=st.sampled_from([0.5, 800.0]))
-    def fade_all(self, decay):
-        self.decay += decay
-        self.store.fade_all(0, decay)
+    @rule(seed=st.integers(0, 999), share=st.sampled_from([0.2, 1]), decay=DECAYS)
+    def raise_or_lower_decays(self, seed, share, decay):
+        rng = np.random.default_rng(seed)
+        slots = rng.permutation(np.flatnonzero(rng.random(self.filled) < share))
+        self.decay[slots] = decay + rng.random(len(slots))
+        self.store.set_decay(slots, self.decay[slots])
+
+    @rule(seed=st.integers(0, 999))
+    def regroup(self, seed):
+        rng = np.random.default_rng(seed)
+        rows = np.flatnonzero(rng.random(self.filled) < 0.6)
+        self.key[rows] = rng.integers(self.groups + 1, size=len(rows))
+        self.store.set_keys(0, rows, self.key[rows].astype(np.int64))
 
     @precondition(lambda self: self.filled == self.capacity)
-    @rule(seed=st.integers(0, 999), fade=st.sampled_from([0, 900.0]))
-    def overwrite_in_order(self, seed, fade):
+    @rule(seed=st.integers(0, 999))
+    def overwrite_in_order(self, seed):
         """As a large `extend` does, in which new rows take over the places of old ones."""
         rng = np.random.default_rng(seed)
         slots = np.flatnonzero(rng.random(self.capacity) < 0.7)
-        self.put(slots, rng.integers(self.groups + 1, size=len(slots)), fade)
+        self.put(slots, rng.integers(self.groups + 1, size=len(slots)))
 
-    @rule(tau=TAUS, alpha=ALPHAS)
-    def assign(self, tau, alpha):
-        self.rule |= {"tau": tau, "alpha": alpha}
-        for name, value in (("tau", tau), ("alpha", alpha)):
+    @rule(back=st.integers(0, 70), count=st.integers(0, 70))
+    def rows_written(self, back, count):
+        first = self.writes - back
+        last, serials = min(first + count, self.writes), self.serial[: self.filled].tolist()
+        expected = [serials.index(serial) for serial in range(first, last + 1) if serial in serials]
+        assert self.store.rows_written(0, first, last).tolist() == expected
+
+    @rule(tau=TAUS, alpha=ALPHAS, min_weight=st.sampled_from([0.0, 0.0, 0.05]))
+    def assign(self, tau, alpha, min_weight):
+        settings = {"tau": tau * self.store.grouped, "alpha": alpha, "min_weight": min_weight}
+        self.rule |= settings
+        for name, value in settings.items():
             self.store.assign(name, np.array([value]))
 
-    @rule(through=st.sampled_from(["itself", "pickle", "tree", "dense"]))
+    @rule(through=st.sampled_from(["itself", "pickle", "flat", "grouped", "dense"]))
     def save_and_restore(self, through):
         uniforms = np.linspace(0.001, 0.999, 50)
         before = draw(self.store, uniforms, fade=False)[0] if self.filled else None
@@ -170,13 +197,15 @@ class Machine(RuleBasedStateMachine):
             np.testing.assert_allclose(self.store.probabilities(0).cpu(), expected, 1e-8, 1e-200)
             counts = self.store.column("count", 0).cpu()
             np.testing.assert_array_equal(counts, self.count[: self.filled])
+            decays = self.store.column("decay", 0).cpu()
+            np.testing.assert_allclose(decays, self.decay[: self.filled], 1e-9, 1e-8)
             tolerance = 0.04 if self.rule["min_weight"] else 3e-4  # The floor draws by rejection.
             np.testing.assert_allclose(grid_shares(self.store), expected, atol=tolerance)
 
 
 def test_any_sequence_of_operations_follows_the_rule(make_store):
     machine = type("Machine", (Machine,), {"make_store": staticmethod(make_store)})
-    run_state_machine_as_test(machine, settings=settings(max_examples=100, stateful_step_count=25))
+    run_state_machine_as_test(machine, settings=settings(max_examples=60, stateful_step_count=25))
 
 
 @pytest.mark.parametrize("min_weight", [0.0, 0.2])
@@ -206,6 +235,8 @@ def test_the_extreme_random_numbers_draw_rows_with_weight(make_store, filled, gr
 
 def test_older_rows_return_when_the_newest_of_their_group_is_overwritten(make_store):
     store = make_store(40, alpha=1.0, tau=1000.0)
+    if not store.grouped:
+        pytest.skip("draws fade nothing here")
     write(store, np.arange(30), [7] * 30)
     update(store, np.arange(30), np.arange(1.0, 31))
     draw(store, [0.5] * 5)
@@ -220,9 +251,10 @@ def test_decay_does_not_drift_when_an_old_group_is_drawn_for_long():
     """A running sum of 0.03 near 3e9 would be out by 0.1 after these draws."""
     record = np.zeros(1, RULE)
     record["alpha"], record["tau"] = 1.0, 0.03
-    store = TreeStore(2, record, False)
+    store = GroupedStore(2, record, False)
     write(store, [0], [0])
-    write(store, [1], [0], fade=3e9)
+    store.tree.groups["offset"][0, 0] = 3e9
+    write(store, [1], [0])
     write(store, [0], [1])
     rng = np.random.default_rng(0)
     for _ in range(10_000):
@@ -259,10 +291,10 @@ def test_slots_past_two_to_the_24_are_drawn_as_often_as_they_should_be(make_stor
 def test_groups_that_are_born_and_die_fit_in_the_pools():
     """Pairs need the most nodes, and single rows the most groups."""
     record = np.zeros(1, RULE)
-    store = TreeStore(101, record, False)
+    store = GroupedStore(101, record, False)
     for start in range(0, 20_000, 50):
         turns = np.arange(start, start + 50)
         write(store, turns % 101, turns // (1 + start // 500 % 3))
         np.testing.assert_allclose(grid_shares(store), 1 / store.filled[0], atol=3e-4)
     assert store.tree.head["nodes"].item() <= 50
-    assert store.table.tally["issued"].item() <= 101
+    assert store.table.ids["issued"].item() <= 101

@@ -11,10 +11,10 @@ axes:
     retention: {config: suite/retention}
   agent:
     per: {set: {model.sampler.tau: 0}}
-    uniform: {set: {model.sampler: benchmarks.rivals.ByAge}}
-    fifo: {set: {model.sampler: benchmarks.rivals.ByAge}}
-    cer: {set: {model.sampler: benchmarks.rivals.ByAge, model.sampler.newest: 1}}
-    geometric: {set: {model.sampler: benchmarks.rivals.ByAge}}
-    curious: {set: {model.sampler: benchmarks.rivals.CuriousReplay}}
+    uniform: {set: {model.sampler: rb_torchrl.rivals.UniformSampler}}
+    fifo: {set: {model.sampler: rb_torchrl.rivals.UniformSampler}}
+    cer: {set: {model.sampler: rb_torchrl.rivals.CombinedSampler}}
+    geometric: {set: {model.sampler: rb_torchrl.rivals.GeometricSampler}}
+    curious: {set: {model.sampler: rb_torchrl.rivals.CuriousSampler}}
     fixed: {grid: {model.sampler.tau: [0.125, 0.03125, 0.0078125, 0.001953125]}}
     auto: {set: {model.sampler.tau: auto}}

@@ -1,0 +1,33 @@
+"""Which detector suits a run's transitions."""
+
+import numpy as np
+
+from rb_torchrl.replay.change.continuous import ModelDetector
+from rb_torchrl.replay.change.discrete import EqualRowsDetector
+from rb_torchrl.replay.change.interface import Detector, Transitions
+from rb_torchrl.replay.change.pixels import PixelDetector
+
+DETECTORS: dict[str, type[Detector]] = {
+    "equal rows": EqualRowsDetector,
+    "model": ModelDetector,
+    "pixels": PixelDetector,
+}
+# The transitions that a choice is made from.
+SAMPLE = 1024
+
+
+def choose(sample: Transitions) -> str:
+    """Compare equal rows where states and actions repeat, and otherwise model the outcomes."""
+    if sample.image is not None:
+        return "pixels"
+    if sample.group is not None:
+        return "equal rows"
+    causes = np.hstack([sample.state, sample.action])
+    whole_rows = causes.view(f"V{causes.shape[1] * causes.itemsize}") if causes.size else causes
+    distinct = len(np.unique(whole_rows)) / max(len(causes), 1)
+    if (causes == causes.round()).all():
+        # With 3% of a full sample repeated, there are some 16,000 equally likely rows or fewer.
+        repeats = len(causes) < SAMPLE / 2 or distinct < 1 - 0.03 * len(causes) / SAMPLE
+    else:
+        repeats = len(causes) >= SAMPLE / 4 and distinct < 0.5
+    return "equal rows" if repeats else "model"

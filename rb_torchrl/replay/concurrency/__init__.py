@@ -1,0 +1,1 @@
+"""What keeps a sampler whole among threads, processes and interrupts."""

@@ -1,0 +1,1 @@
+"""TorchRL's sampler interface, over the stores and the change detectors."""

@@ -1,0 +1,285 @@
+"""The one way in: how a sampler hears of rows, and stays in step with its storage.
+
+RecencyWriter      follow -> prepare(new rows) -> [the rows are stored] -> commit
+any other writer   [the rows are stored] -> mark_update: follow -> prepare -> commit
+"""
+
+import copy
+import warnings
+import weakref
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torchrl.data import ListStorage, Storage, TensorStorage
+
+from rb_torchrl.replay import inputs, private
+from rb_torchrl.replay.concurrency import locks
+from rb_torchrl.replay.concurrency.interrupts import whole
+from rb_torchrl.replay.concurrency.shared_arrays import Shareable
+from rb_torchrl.replay.rows import reading
+from rb_torchrl.replay.stores.base import COLUMNS, CPU, NEVER, WeightStore, empty_snapshot
+from rb_torchrl.replay.stores.dense import DenseStore
+from rb_torchrl.replay.stores.flat import FlatStore
+
+
+def _no_storage() -> None:
+    return None
+
+
+class WritePath(private.SamplerBase):
+    """All of a sampler's changing state is in `Shareable` attributes, and `lock` guards it."""
+
+    store: WeightStore
+    lock: Any
+    _finished: int  # The storage's count of finished writes, when it last grew.
+
+    def __init__(
+        self, max_capacity: int, max_within_buffer: bool, device: torch.device | str | None
+    ) -> None:
+        super().__init__(inputs.capacity(max_capacity))
+        self.max_within_buffer = bool(max_within_buffer)
+        self.wanted_device = None if device is None else torch.device(device)
+        # Once shared: the folder of the files that processes lock, and the buffer's lock there.
+        self.folder: Path | None = None
+        self._write_guard: Any = None
+        self.detach()
+        locks.lock_for_threads(self)
+
+    # What a write means. Subclasses override these two.
+
+    def prepare(self, new: reading.NewRows) -> Any:
+        """Read what `commit` will need from new rows. It may refuse them, and changes nothing."""
+
+    def commit(self, storage: Storage, slots: np.ndarray, prepared: Any) -> None:
+        """Take in rows that are now stored in `slots`. It cannot refuse them."""
+        self.store.write(slots, None)
+
+    # Hearing of rows
+
+    def mark_update(self, index: Any, *, storage: Storage | None = None) -> None:
+        """Treat the rows at `index` as newly written."""
+        with self.lock:
+            storage = self.storage() if storage is None else storage
+            if storage is None:
+                raise TypeError("mark_update needs storage=, from which it reads the rows")
+            if type(index) is int:
+                slots, lowest, highest = np.array([index]), index, index
+            else:
+                slots = np.array(inputs.slots(index, storage).numpy(force=True))
+                lowest, highest = slots.min(initial=0), slots.max(initial=-1)
+            if lowest < -1 or highest >= private.length(storage):
+                _mend_length(storage, slots)
+            slots = slots[slots >= 0] if lowest < 0 else slots
+            self.follow(storage, slots)
+            self._take_in(storage, slots)
+
+    def _take_in(self, storage: Storage, slots: np.ndarray) -> None:
+        self.commit(storage, slots, self.prepare(partial(reading.stored, storage, slots)))
+
+    def add(self, index: Any) -> None:
+        """Nothing is left to do: the row has been taken in."""
+
+    extend = add
+
+    def follow(self, storage: Storage, incoming: np.ndarray | None = None) -> int:
+        """Take in rows that nobody reported, such as those there first. Returns the length."""
+        if self.storage() is not storage:
+            self.attach(storage)
+        store, length = self.store, private.length(storage)
+        if length == store.filled.item(0) or store.partitions.count > 1:
+            return length
+        if length < store.filled.item(0):
+            self.clear()
+        unknown = np.arange(store.filled.item(0), length)
+        finished, self._finished = self._finished, private.finished_writes(storage)
+        if incoming is None or incoming[: len(unknown)].tobytes() != unknown.tobytes():
+            self._take_in(storage, unknown)
+            # TorchRL raises a storage's length first. If no write has finished since, beside the
+            # incoming one, then these rows are from one that was cut short.
+            cut_short = self._finished - finished == (incoming is not None)
+            if cut_short and isinstance(storage, TensorStorage):
+                self.retire(unknown)
+        return length
+
+    def retire(self, slots: np.ndarray) -> None:
+        """Never draw these rows, which may be half written, until they are written again."""
+        self.store.set_decay(slots, np.full(len(slots), NEVER))
+
+    @whole
+    def clear(self) -> None:
+        """Forget every row. The count of writes goes on, so that old serials stay old."""
+        with self.lock:
+            for partition in self.store.partitions:
+                self.store.restore(partition, empty_snapshot())
+
+    # The storage
+
+    def detach(self) -> None:
+        """Take the rows to be those of whichever storage is seen next."""
+        self.storage: Callable[[], Storage | None] = _no_storage
+        self._finished = -2
+
+    def check_size(self, storage: Storage) -> int:
+        """The slots that the storage needs. One of several dimensions rounds its size up."""
+        size, shape = storage.max_size, storage.shape if storage.ndim > 1 else None
+        if size - self.max_size >= (1 if shape is None else shape[1:].numel()):
+            raise ValueError(
+                f"the storage holds up to {size} rows, but the sampler's max_capacity is "
+                f"{self.max_size}; give both the same size"
+            )
+        return max(size, self.max_size)
+
+    @whole
+    def attach(self, storage: Storage) -> None:
+        """Choose the store that suits a storage, on first seeing it."""
+        size, store = self.check_size(storage), self.store
+        if self.storage is not _no_storage:  # Another storage: these are other rows.
+            self.clear()
+            self.detach()
+        device = self.wanted_device or getattr(storage, "device", None) or CPU
+        device = device if isinstance(device, torch.device) and device.type == "cuda" else CPU
+        if device.type != store.device.type or size > len(store.serial):
+            self.replace_store(size // store.partitions.count, store.rule, device)
+        if self.shared:
+            self._share_storage(storage)
+        self.storage = weakref.ref(storage)
+        for buffer in self._buffers():  # set_sampler does not pass the generator on.
+            if self.generator is None:
+                self.generator = private.generator_of(buffer)
+
+    def can_sample(self, storage: Storage, batch_size: int) -> bool:
+        with self.lock:
+            return self.follow(storage) > 0
+
+    def _buffers(self, storage: Storage | None = None) -> list[Any]:
+        storage = self.storage() if storage is None else storage
+        attached = [] if storage is None else private.buffers_of(storage)
+        return [buffer for buffer in attached if private.sampler_of(buffer) is self]
+
+    def new_store(self, capacity: int, rule: np.ndarray, device: torch.device) -> WeightStore:
+        if device.type == "cpu":
+            return FlatStore(capacity, rule, self.max_within_buffer)
+        return DenseStore(capacity, rule, self.max_within_buffer, device)
+
+    def replace_store(self, capacity: int, rule: np.ndarray, device: torch.device) -> None:
+        """Carry the rows over to a store of another size, kind or device."""
+        if self.shared:
+            raise RuntimeError(
+                "the sampler was shared between processes before it had seen this storage; "
+                "write one batch to the buffer before starting them"
+            )
+        old, new = self.store, self.new_store(capacity, rule, device)
+        for name in ("writes", "draws"):
+            new.tally[name] = old.tally[name]
+        for partition in old.partitions:
+            new.restore(partition, old.snapshot(partition))
+        self.store = new
+
+    # Processes
+
+    @property
+    def shared(self) -> bool:
+        return self.folder is not None
+
+    def parts(self) -> dict[str, Shareable]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Shareable)}
+
+    @whole
+    def share_memory_(self) -> Self:
+        """Make this one sampler for all processes started from now on. Spawning does it itself."""
+        if self.store.partitions.count > 1 or getattr(self, "streams", None):
+            raise RuntimeError("a partitioned sampler serves one process; share a plain one")
+        with self.lock:
+            if not self.shared:
+                _check_shareable(self.storage())
+                for part in self.parts().values():
+                    part.share_memory_()
+                self.folder = locks.shared_folder(self)
+                self._write_guard = locks.ProcessLock(self.folder / "buffer.lock")
+                locks.lock_for_processes(self, self.folder / "sampler.lock")
+                self._watch_for_deaths()
+            if (storage := self.storage()) is not None:
+                self._share_storage(storage)
+        return self
+
+    def _share_storage(self, storage: Storage) -> None:
+        _check_shareable(storage)
+        private.share_rows(storage)
+        for buffer in self._buffers(storage):
+            private.survive_deaths(buffer, self._write_guard, self.lock)
+
+    def _watch_for_deaths(self) -> None:
+        own = weakref.proxy(self)
+        self.lock.recover = lambda: own.repair()
+        self._write_guard.recover = lambda: own.retire_unfinished_rows()
+
+    def repair(self) -> None:
+        """Rebuild what follows from the rows' columns, after a process died while changing it."""
+        saved = self.store.snapshot(0)
+        self.store.restore(0, {name: saved[name] for name in (*COLUMNS, "max_priority")})
+
+    def retire_unfinished_rows(self) -> None:
+        """After a process died in the buffer: the rows from the newest on to the cursor."""
+        with self.lock:
+            filled, writes, _, newest = self.store.tally[0].item()
+            for buffer in self._buffers():
+                storage, writer = buffer.storage, buffer.writer
+                cursor = private.cursor_of(writer)
+                if cursor is not None and getattr(writer, "evict", "fifo") == "fifo":
+                    width = storage.shape[1:].numel() if storage.ndim > 1 else 1
+                    count = (cursor * width - newest - bool(writes)) % storage.max_size
+                    slots = (newest + bool(writes) + np.arange(count)) % storage.max_size
+                    private.set_length(storage, max(filled, int(slots.max(initial=-1)) + 1))
+                    self.follow(storage)
+                    self.retire(slots)
+        warnings.warn(
+            "A process died while it was using this replay buffer. Any rows that it had not "
+            "finished writing will not be drawn.",
+            stacklevel=2,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:
+            return self.share_memory_().attributes() | {"storage": None}
+        with self.lock:  # A copy made now, since another thread may write while it is pickled.
+            alone = dict.fromkeys(("storage", "lock", "folder", "_write_guard"))
+            return self.attributes() | alone | self.copy_parts()
+
+    def copy_parts(self) -> dict[str, Any]:
+        return copy.deepcopy(self.parts())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.detach()
+        if self.shared:
+            self._watch_for_deaths()
+        else:
+            locks.lock_for_threads(self)
+
+
+def _mend_length(storage: Storage, slots: np.ndarray) -> None:
+    """Refuse slots outside the storage, unless its writer has just filled them.
+
+    TorchRL's writers move their cursor before the storage grows. An interrupt between the two
+    leaves the length behind for good.
+    """
+    width = storage.shape[1:].numel() if storage.ndim > 1 else 1
+    just_written = private.last_written(storage) == slots[-1] // width
+    if slots.min() < -1 or not (just_written and isinstance(storage, TensorStorage)):
+        outside = slots.min() if slots.min() < -1 else slots.max()
+        raise IndexError(f"index {outside} is outside the {len(storage)} filled slots")
+    private.set_length(storage, min(int(slots.max()) + 1, storage.max_size))
+
+
+def _check_shareable(storage: Storage | None) -> None:
+    """A shared sampler over private rows would describe rows that other processes lack."""
+    if storage is not None and (isinstance(storage, ListStorage) or private.is_compilable(storage)):
+        raise RuntimeError(
+            f"processes cannot share this {type(storage).__name__}; use a LazyTensorStorage or a "
+            "LazyMemmapStorage with compilable=False, or a RayReplayBuffer"
+        )

@@ -1,0 +1,1 @@
+"""Saved forms, and the migrations from older ones. Loading runs no code from a file."""

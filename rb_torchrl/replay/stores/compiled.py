@@ -1,0 +1,115 @@
+"""What the two Numba stores share: how their kernels are called, and how priorities are checked."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rb_torchrl.jit import inlined
+from rb_torchrl.replay.concurrency.interrupts import uninterrupted
+from rb_torchrl.replay.native.spans import F4, F8, I8, span
+from rb_torchrl.replay.stores.base import WeightStore, bad_update
+from rb_torchrl.replay.stores.maxima import EMPTY, Maxima
+
+
+@inlined
+def count_write(tally: np.record, row: int) -> int:
+    """Note a write in its partition's tally, and return its serial."""
+    tally.filled, tally.newest = max(tally.filled, row + 1), row
+    tally.writes += 1
+    return tally.writes
+
+
+@inlined
+def priority_at(address: int, single: bool, i: int) -> float:
+    return np.float64(span(address, 0, F4)[i]) if single else span(address, 0, F8)[i]
+
+
+@inlined
+def is_bad(slot: int, row: int, priority: float, tally: np.record) -> bool:
+    return slot != -1 and not (0 <= row < tally.filled and 0 <= priority < np.inf)
+
+
+class CompiledStore(WeightStore):
+    """Each call is one kernel, which no signal can interrupt.
+
+    Kernels take `places`, the addresses of the store's arrays, and those of CPU tensors: passing
+    the arrays themselves would cost more than a small batch's work.
+    """
+
+    derived = (*WeightStore.derived, "places", "largest")
+    places: np.ndarray
+    largest: np.ndarray  # A view of each partition's priority for a new row.
+    draw_kernel: Any
+    update_kernel: Any
+
+    def __init__(self, capacity: int, rule: np.ndarray, max_within_buffer: bool) -> None:
+        super().__init__(capacity, rule, max_within_buffer)
+        self.maxima = Maxima(len(rule), capacity) if max_within_buffer else None
+
+    @abstractmethod
+    def write_rows(self, slots: np.ndarray, keys: np.ndarray | None) -> None:
+        """`write`, once `largest` is right."""
+
+    def max_priority(self, partition: int) -> float:
+        return self.largest[partition]  # As NumPy's float64, which torch does not round to float32.
+
+    def write(self, slots: np.ndarray, keys: np.ndarray | None) -> None:
+        if self.maxima is None:
+            return self.write_rows(slots, keys)
+        with uninterrupted():
+            self.largest[:] = self.maxima.assign(slots, np.full(len(slots), EMPTY))
+            self.maxima.assign(slots, self.largest[self.partitions.of(slots)])
+            self.write_rows(slots, keys)
+
+    def draw(
+        self, partitions: np.ndarray, uniforms: Tensor, count: bool, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        uniforms = uniforms if uniforms.is_cpu else uniforms.cpu()
+        size = uniforms.numel()
+        slots, weights = np.empty(size, I8), np.empty(size, F4 if dtype is torch.float32 else F8)
+        self.draw_kernel(self.places, partitions, uniforms.data_ptr(), count, slots, weights)
+        return torch.from_numpy(slots), torch.from_numpy(weights)
+
+    def update(self, slots: Tensor, priorities: Tensor, serials: Tensor | None) -> None:
+        if not (slots.is_cpu and priorities.is_cpu):
+            slots, priorities = slots.cpu(), priorities.cpu()
+        if serials is not None:
+            slots = self._without_late(slots, serials)
+        if self.maxima is None:
+            return self.set_priorities(slots.contiguous(), priorities.contiguous())
+        with uninterrupted():
+            self.set_priorities(slots.contiguous(), priorities.contiguous())
+            values = priorities.numpy().astype(np.float64).ravel()
+            self.largest[:] = self.maxima.assign(slots.numpy().flatten(), values)
+
+    def _without_late(self, slots: Tensor, serials: Tensor) -> Tensor:
+        index = slots.numpy()
+        now, then = self.serial.take(index, mode="clip"), serials.numpy(force=not serials.is_cpu)
+        if now.tobytes() == then.tobytes():
+            return slots
+        late = (now != then) & (index >= 0) & (index < len(self.serial))
+        return torch.from_numpy(np.where(late, -1, index))
+
+    def set_priorities(self, slots: Tensor, priorities: Tensor) -> None:
+        single = priorities.dtype is torch.float32
+        position = self.update_kernel(
+            self.places, slots.numel(), slots.data_ptr(), priorities.data_ptr(), single
+        )
+        if position >= 0:
+            raise bad_update(slots.numpy(), priorities.numpy(), position)
+
+    def refresh(self, slots: np.ndarray, priorities: np.ndarray) -> None:
+        """Recompute the weights of slots, by giving them the priorities that they have."""
+        largest = self.largest.copy()
+        arrays = np.ascontiguousarray(slots), np.ascontiguousarray(priorities)
+        self.set_priorities(*map(torch.from_numpy, arrays))
+        self.largest[:] = largest
+
+    def restore_largest(self, partition: int, saved: dict[str, np.ndarray]) -> None:
+        self.largest[partition] = saved["max_priority"]
+        if self.maxima:
+            self.maxima.heap[partition] = EMPTY
+            self.largest[:] = self.maxima.assign(self.slots(partition), saved["priority"])
