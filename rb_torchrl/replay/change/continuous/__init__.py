@@ -2,10 +2,11 @@
 
 detector     when to look, and what to conclude
 screen       a cheap watch over every new row, which only raises suspicions
-comparison   the test: do new rows and their old neighbours need a model each?
-region       where in the state space a change is
+comparison   new rows against old ones: whether the world has changed, where, and since when
+two_worlds   the statistical test behind a comparison
+region       boxes around the states in which a change shows
 fades        which rows are faded, and why
-history      samples of the stored rows
+samples      choosing and reading stored rows
 model        scaling, and a small regression
 """
 

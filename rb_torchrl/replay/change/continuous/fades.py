@@ -10,12 +10,12 @@ import numpy as np
 
 from rb_torchrl.replay.change.continuous.model import places
 from rb_torchrl.replay.change.continuous.region import contains
-from rb_torchrl.replay.change.interface import StoredRows
+from rb_torchrl.replay.change.continuous.samples import View, narrow
 
 # The most past worlds that are kept apart. Beyond that, the two oldest count as one.
 MOST_FADES = 8
 # How many numbers are read at a time to find the rows in a region.
-NUMBERS_READ = 2**19
+NUMBERS_READ = 2**20
 
 
 def within(spans: np.ndarray, serials: np.ndarray) -> np.ndarray:
@@ -42,8 +42,7 @@ class Fade:
     spans: np.ndarray
     began: int  # The first serial of the world that replaced it.
     decay: float
-    column: int  # The outcome that showed the change,
-    miss: float  # and by how much these rows mispredicted it.
+    column: int  # The outcome that showed the change.
     region: np.ndarray | None
 
 
@@ -57,9 +56,9 @@ class Fades:
         )
         self.cursor = -1  # The next row to be checked against the regions, if any is.
 
-    def unfaded_before(self, serial: int) -> np.ndarray:
-        """The spans before a serial that are not faded everywhere."""
-        spans = np.array([1, serial])
+    def unfaded(self, start: int, stop: int) -> np.ndarray:
+        """The spans between two serials that are not faded everywhere."""
+        spans = np.array([start, max(start, stop)])
         for fade in self.standing:
             if fade.region is None:
                 spans = without(spans, fade.spans)
@@ -87,23 +86,26 @@ class Fades:
                 local |= inside
         return decays, local
 
-    def apply(self, stored: StoredRows, decays: np.ndarray) -> None:
-        """Write into `decays` all that needs no reading of rows, and leave the rest to `sweep`."""
-        wanted, local = self._by_age(stored.serials)
-        kept = local | (stored.serials < self.first)
-        np.maximum(wanted, decays * kept, out=decays)
+    def apply(self, view: View, began: int | None = None, column: int = 0) -> None:
+        """Revise the rows' decays. Those that depend on a region are begun here, and then swept."""
+        decays, local = self._by_age(view.serials)
+        np.maximum(decays, view.decays * (local | (view.serials < self.first)), out=decays)
         self.cursor = 0 if local.any() else -1
+        self.sweep(view, decays, began, column)
 
-    def sweep(self, stored: StoredRows, decays: np.ndarray, width: int) -> None:
-        """Read the next few rows, of `width` numbers each, and write their decays."""
-        start, stop = self.cursor, self.cursor + max(NUMBERS_READ // width, 1)
-        serials, decays = stored.serials[start:stop], decays[start:stop]
-        wanted, local = self._by_age(serials)
-        rows = stored.read(start + np.flatnonzero(local))
-        for fade in self.standing:
-            if fade.region is not None:
-                inside = within(fade.spans, rows.serial) & contains(fade.region, places(rows))
-                at = rows.row[inside] - start
+    def sweep(self, view: View, decays: np.ndarray, began: int | None, column: int) -> None:
+        """Read the next few rows to see which regions they are in, and revise all to `decays`."""
+        regions = [(fade, fade.region) for fade in self.standing if fade.region is not None]
+        if self.cursor >= 0 and regions:
+            count = view.history.rows_for(NUMBERS_READ // (8 + regions[0][1].shape[2]))
+            start, stop = self.cursor, self.cursor + count
+            serials = view.serials[start:stop]
+            wanted, local = self._by_age(serials)
+            rows = narrow(view.stored.read(start + np.flatnonzero(local)))
+            where = places(rows)
+            for fade, region in regions:
+                at = rows.row[within(fade.spans, rows.serial) & contains(region, where)] - start
                 wanted[at] = np.maximum(wanted[at], fade.decay)
-        np.maximum(wanted, decays * (serials < self.first), out=decays)
-        self.cursor = stop if stop < len(stored.serials) else -1
+            decays[start:stop] = np.maximum(wanted, decays[start:stop] * (serials < self.first))
+            self.cursor = stop if stop < len(view.serials) else -1
+        view.revise(decays, began, column)

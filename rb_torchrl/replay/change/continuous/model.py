@@ -13,7 +13,9 @@ TOLERANCE = 0.1
 LIMIT = 8.0
 # An action with at most this many values, all whole, is a choice and not an amount.
 MOST_CHOICES = 32
-FEATURES = 48
+# An action says less than the state about which rows are alike.
+ACTION_WEIGHT = 0.7
+FEATURES = 40
 
 
 def places(rows: Transitions) -> np.ndarray:
@@ -26,9 +28,13 @@ def places(rows: Transitions) -> np.ndarray:
 
 def _columns(rows: Transitions, choices: np.ndarray) -> np.ndarray:
     """Place, action, an indicator for each choice, change of state and reward, side by side."""
-    chosen = rows.action[:, choices[0].astype(int)] == choices[1]
-    moved = rows.next_state - rows.state[:, : rows.next_state.shape[1]]
-    return np.concatenate([places(rows), rows.action, chosen, moved, rows.reward], axis=1)
+    chosen = rows.action.T[choices[0].astype(int)] == choices[1][:, None]
+    parts = [places(rows).T, rows.action.T, chosen, rows.next_state.T, rows.reward.T]
+    values = np.empty((sum(map(len, parts)), len(rows.row)), np.float32)
+    np.concatenate(parts, out=values)
+    moving, stop = rows.next_state.shape[1], len(values) - rows.reward.shape[1]
+    values[stop - moving : stop] -= values[:moving]
+    return values.T  # With each variable in one piece of memory, narrow rows go twice as fast.
 
 
 def _choices(actions: np.ndarray) -> np.ndarray:
@@ -63,6 +69,7 @@ class Scale(NamedTuple):
         ends = [rows.state.shape[1], places(rows).shape[1]]
         parts = np.split(varies[: len(varies) - outcomes], ends)
         weight = np.concatenate([np.full(len(p), max(p.sum(), 1) ** -0.5) for p in parts])
+        weight[ends[1] :] *= ACTION_WEIGHT
         # One that never varied is measured against its own size.
         factor = 1 / np.where(varies, spread, 1e-3 * abs(values[0]) + 1e-6)
         return cls(choices, *(x.astype(np.float32) for x in (trimmed.mean(0), factor, weight)))
@@ -72,21 +79,26 @@ class Scale(NamedTuple):
         values = _columns(rows, self.choices)
         values -= self.centre
         values *= self.factor
-        values.clip(-LIMIT, LIMIT, out=values)
+        np.maximum(np.minimum(values, LIMIT, out=values), -LIMIT, out=values)
         return values[:, : len(self.weight)] * self.weight, values[:, len(self.weight) :]
 
 
 @lru_cache(maxsize=8)
 def _directions(width: int) -> np.ndarray:
-    """Fixed random directions, from gentle to steep; the last row holds their offsets."""
-    directions = np.random.default_rng(0).normal(size=(width + 1, FEATURES))
-    return (directions * np.geomspace(0.5, 2, FEATURES)).astype(np.float32)
+    """Fixed random directions, from gentle to steep; the last column holds their offsets."""
+    directions = np.random.default_rng(0).normal(size=(FEATURES, width + 1))
+    return (directions * np.geomspace(0.5, 2, FEATURES)[:, None]).astype(np.float32)
 
 
 def features(causes: np.ndarray) -> np.ndarray:
-    """A constant, the causes, and some smooth functions of them."""
-    linear = np.concatenate([causes, np.ones((len(causes), 1), np.float32)], axis=1)
-    return np.concatenate([linear, np.tanh(linear @ _directions(causes.shape[1]))], axis=1)
+    """A constant, the causes, their squares, and some other smooth functions of them."""
+    width = causes.shape[1]
+    squared = causes.T[-FEATURES:]  # The actions come last, and rewards often hold their squares.
+    values = np.empty((width + 1 + len(squared) + FEATURES, len(causes)), np.float32)
+    values[:width], values[width] = causes.T, 1
+    np.square(squared, out=values[width + 1 : -FEATURES])
+    np.tanh(_directions(width) @ values[: width + 1], out=values[-FEATURES:])
+    return values.T
 
 
 def ridge(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rb_torchrl.replay.change.continuous.model import TOLERANCE, Scale, features, ridge
+from rb_torchrl.replay.change.continuous.samples import thin
 from rb_torchrl.replay.change.interface import Transitions
 
 # A CUSUM (Page, 1954) in standard deviations, which noise sets off once in thousands of blocks.
@@ -29,7 +30,7 @@ class Screen(NamedTuple):
     @classmethod
     def fit(cls, rows: Transitions, earlier: Self | None) -> Self:
         """Fit to some rows. The evidence and the usual error of an earlier screen carry on."""
-        scale = Scale.fit(rows)
+        scale = Scale.fit(thin(rows, 256))
         causes, outcomes = scale(rows)
         weights, width = ridge(features(causes), outcomes), outcomes.shape[1]
         if earlier:
@@ -38,18 +39,29 @@ class Screen(NamedTuple):
         return cls(scale, weights, *empty)
 
     def _squares(self, rows: Transitions) -> np.ndarray:
+        """Squared errors, as [outcomes, rows]."""
         causes, outcomes = self.scale(rows)
-        errors = features(causes) @ self.weights - outcomes
-        return errors * errors + np.float32(TOLERANCE**2)
+        errors = self.weights.T @ features(causes).T
+        errors -= outcomes.T
+        errors *= errors
+        errors += TOLERANCE**2
+        return errors
+
+    def _error(self, rows: Transitions) -> np.ndarray:
+        """A log error for each outcome, which a few large errors can raise but cannot rule."""
+        return np.log(np.sqrt(self._squares(rows)).sum(1) / len(rows.row))
+
+    def finds_ordinary(self, rows: Transitions) -> bool:
+        """Whether some rows are predicted about as well as new ones usually are."""
+        mean, variance = self.usual
+        return bool((self._error(rows) - mean < np.minimum(4 * np.sqrt(variance), 0.2)).all())
 
     def watch(self, rows: Transitions) -> int | None:
         """Take in a block. Returns the outcome that looks changed, if any does."""
-        count = len(rows.row)
-        # The root lets a few large errors show, and does not let them rule.
-        error = np.log(np.ones(count, np.float32) @ np.sqrt(self._squares(rows)) / count)
+        error = self._error(rows)
         mean, variance = self.usual
         if not self.blocks:
-            mean[:], variance[:] = error, 4 / count
+            mean[:], variance[:] = error, 4 / len(rows.row)
         excess = error - mean
         self.began[self.evidence == 0] = rows.serial[0]
         steps = excess / np.sqrt(variance + (TOLERANCE / 4) ** 2) - SLACK
@@ -66,7 +78,7 @@ class Screen(NamedTuple):
 
     def onset(self, rows: Transitions, column: int) -> int:
         """The serial from which the errors of some rows, oldest first, are larger than before."""
-        errors = np.log(self._squares(rows)[:, column], dtype=np.float64)
+        errors = np.log(self._squares(rows)[column], dtype=np.float64)
         before = np.arange(1, len(errors))
         shortfall = np.cumsum(errors.mean() - errors)[:-1]
         return int(rows.serial[1 + np.argmax(shortfall / np.sqrt(before * before[::-1]))])
