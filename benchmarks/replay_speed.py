@@ -1,6 +1,7 @@
 """Replay speed and memory, beside TorchRL's classes and cpprb: `python -m benchmarks.replay_speed`.
 
-Every sampler has its default settings unless --tau is given. Only the data decide the groups.
+Every sampler has its default settings unless --tau is given. The data are whole transitions of
+four kinds.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import gc
 import itertools
 import logging
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -124,7 +126,7 @@ def speed(size, tau, kinds):
         drop_in = fill(drop_in_buffer(size, tau), size, states)
         twin = fill(recency_buffer(size, tau), size, states)
         for table in tables.values():
-            table.append([f"{name} ({drop_in.sampler.stats()['groups']:,.0f})"])
+            table.append([name])
         rows = transitions(2000, states)
         for batch in BATCHES:
             times = compare(sample_and_update(stock, batch), sample_and_update(drop_in, batch))
@@ -146,9 +148,63 @@ def speed(size, tau, kinds):
         "extend": ("Extend by 10,000 rows", ["TensorDictReplayBuffer", "RecencyReplayBuffer"]),
     }
     for key, (title, columns) in titles.items():
-        heading(title, "data (groups)", *columns)
+        heading(title, "data", *columns)
         for cells in tables[key]:
             line(*cells)
+
+
+def add_and_sample(buffer, batch, rows):
+    rows = itertools.cycle(rows.clone().unbind(0))
+    return lambda: (buffer.add(next(rows)), buffer.sample(batch))
+
+
+def uniform(size, tau, kinds):
+    columns = [f"{name}, {batch}" for name in ("one line", "buffer") for batch in BATCHES[:2]]
+    heading("Add + sample with alpha=0, against RandomSampler", "data", *columns)
+    stock = fill(TensorDictReplayBuffer(storage=LazyTensorStorage(size)), size, None)
+    for name in kinds:
+        ours, rows = (
+            [drop_in_buffer(size, tau), recency_buffer(size, tau)],
+            transitions(2000, DATA[name]),
+        )
+        cells = []
+        for buffer in ours:
+            buffer.sampler.alpha = 0
+            fill(buffer, size, DATA[name])
+            for batch in BATCHES[:2]:
+                cells.append(
+                    against(*compare(*(add_and_sample(b, batch, rows) for b in (stock, buffer))))
+                )
+        line(name, *cells)
+
+
+def slowest_call(buffer, size, states, written):
+    """In milliseconds, while the buffer fills and half of it is overwritten."""
+    slowest, priority = 0.0, torch.rand(256)
+    for _ in range(0, size * 3 // 2, 100_000):
+        for part in transitions(100_000, states).split(written):
+            times = [time.process_time()]
+            buffer.extend(part)
+            times.append(time.process_time())
+            index = buffer.sample(256)["index"]
+            times.append(time.process_time())
+            buffer.update_priority(index, priority)
+            times.append(time.process_time())
+            slowest = max(slowest, *(b - a for a, b in itertools.pairwise(times)))
+    return 1000 * slowest
+
+
+def stalls(size, tau, kinds):
+    sizes = (1000, 10_000)
+    columns = [f"{name}, {n:,} rows a write" for name in ("one line", "buffer") for n in sizes]
+    heading("The slowest single call while filling and wrapping, in ms", "data", *columns)
+    for name in kinds:
+        slowest_call(recency_buffer(100_000, tau), 100_000, DATA[name], 1000)  # Loads the kernels.
+        gc.collect()
+        gc.freeze()  # A full collection of torch's own objects takes longer than any call.
+        builders = itertools.product((drop_in_buffer, recency_buffer), sizes)
+        times = [slowest_call(build(size, tau), size, DATA[name], n) for build, n in builders]
+        line(name, *(f"{slowest:.0f}" for slowest in times))
 
 
 def resident_bytes():
@@ -192,9 +248,9 @@ def cuda(size, tau, kinds):
 
 
 def main():
-    parts = {"speed": speed, "scaling": scaling, "cuda": cuda}
+    parts = {"speed": speed, "uniform": uniform, "stalls": stalls, "scaling": scaling, "cuda": cuda}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=["speed", "scaling"])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts)[:-1])
     parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--tau", type=float, help='a fixed tau, in place of "auto"')

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
-from torch.compiler import is_compiling
 from torchrl.data import Storage, TensorStorage, Writer
 
 from rb_torchrl.replay import inputs, private
-from rb_torchrl.replay.compiling import eagerly
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted, whole
 from rb_torchrl.replay.inputs import PerRun
-from rb_torchrl.replay.rows import checks, copying, reading
+from rb_torchrl.replay.private import eagerly, under_compile
+from rb_torchrl.replay.rows import checks, copying
 from rb_torchrl.replay.samplers.base import BaseSampler
 from rb_torchrl.replay.samplers.recency import RecencyPrioritizedSampler
 from rb_torchrl.replay.saving import buffer_state, files, sampler_state
@@ -103,13 +102,13 @@ class RecencyReplayBuffer(private.BufferBase):
     # Writing
 
     def add(self, data: TensorDictBase) -> Any:
-        if is_compiling():
+        if under_compile():
             return eagerly(self.add, data)
         storage, _, _, transform = self.parts()
         _drop_stamp(data)
         if storage.ndim > 1 or not isinstance(data, TensorDictBase):
             return super().add(data)
-        if transform.transforms and (data := transform.inv(data)) is None:
+        if self.has_transforms() and (data := transform.inv(data)) is None:
             return torch.zeros((0, 1), dtype=torch.long)
         index = self.write_one(data)
         if index is not None:
@@ -117,13 +116,13 @@ class RecencyReplayBuffer(private.BufferBase):
         return index
 
     def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
-        if is_compiling():
+        if under_compile():
             return eagerly(partial(self.extend, update_priority=update_priority), tensordicts)
         storage, _, _, transform = self.parts()
         _drop_stamp(tensordicts)
         if storage.ndim > 1 or not isinstance(tensordicts, TensorDictBase):
             return super().extend(tensordicts, update_priority=update_priority)
-        if transform.transforms and (tensordicts := transform.inv(tensordicts)) is None:
+        if self.has_transforms() and (tensordicts := transform.inv(tensordicts)) is None:
             return torch.zeros((0, 1), dtype=torch.long)
         index = self.write_many(tensordicts)
         self._label(tensordicts, index, update_priority is not False)
@@ -132,8 +131,8 @@ class RecencyReplayBuffer(private.BufferBase):
     def _label(self, data: TensorDictBase, index: Tensor, update_priority: bool) -> None:
         """Tell written rows their slots, and apply the priorities that came with them."""
         copying.put(data, "index", index)
-        if update_priority and (priority := reading.fields(data, self.priority_key)):
-            self._set_priorities(index.view(-1), self._reduced(priority[0].values, index.numel()))
+        if update_priority and (priority := private.entry(data, self.priority_key)) is not None:
+            self._set_priorities(index.view(-1), self._reduced(priority, index.numel()))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Rows that are assigned by position count as newly written."""
@@ -152,40 +151,46 @@ class RecencyReplayBuffer(private.BufferBase):
 
     # Drawing
 
-    def draw(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
-        """One batch and its info. Prefetching threads call this too."""
-        storage, sampler, _, _ = self.parts()
-        if self._collates or not self.only_gathers() or not self._copier.serves(storage):
-            data, info = self.stock_draw(batch_size)
-            first = info["index"][0] if isinstance(info["index"], tuple) else info["index"]
-            if self.draws_single_rows:
-                info["write_stamp"] = first.write_stamp
-            return data, info
+    def _can_gather(self, storage: Storage) -> bool:
+        return not self._collates and self.only_gathers() and self._copier.serves(storage)
+
+    def _gather(self, storage: Storage, sampler: BaseSampler, batch_size: int) -> tuple[Any, Any]:
         threads, processes = self.locks()
         with threads, processes:
             index, info = sampler.sample(storage, batch_size)
             info["write_stamp"], info["index"] = index.write_stamp, index
             return self._copier.gather(info), info
 
+    def draw(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        """One batch and its info, for TorchRL's `sample` and its prefetching threads."""
+        storage, sampler, _, _ = self.parts()
+        if self._can_gather(storage):
+            return self._gather(storage, sampler, batch_size)
+        data, info = self.stock_draw(batch_size)
+        if self.draws_single_rows:
+            index = info["index"]
+            info["write_stamp"] = (index[0] if isinstance(index, tuple) else index).write_stamp
+        return data, info
+
     def sample(
         self, batch_size: int | None = None, return_info: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
-        if is_compiling():
+        if under_compile():
             return eagerly(partial(self.sample, **kwargs), batch_size, return_info, *args)
-        storage, size = self.parts()[0], self.batch_size if batch_size is None else batch_size
-        plain = storage.ndim == 1 and self.draws_at_once() and self.only_gathers()
-        if args or kwargs or size is None or not plain or self._collates:
-            data, info = super().sample(batch_size, True, *args, **kwargs)
-            index = data.get("index", None) if isinstance(data, TensorDictBase) else None
-        else:
-            data, info = self.draw(size)
+        storage, sampler, _, _ = self.parts()
+        size = self.batch_size if batch_size is None else batch_size
+        if size and not (args or kwargs) and self.draws_at_once() and self._can_gather(storage):
+            data, info = self._gather(storage, sampler, size)
             self.count_draw(size)
             index = copying.put_all(data, info)["index"]
-        if "write_stamp" in info:
-            # So that update_priority can tell a late priority from the index alone.
-            for form in (info["index"], index if data.ndim == 1 else None):
-                if isinstance(form, Tensor):
-                    form.write_stamp = info["write_stamp"]  # type: ignore[attr-defined]
+        else:
+            data, info = super().sample(batch_size, True, *args, **kwargs)
+            index = data.get("index", None) if isinstance(data, TensorDictBase) else None
+        # So that update_priority can tell a late priority from the index alone.
+        for form in (info["index"], index) if "write_stamp" in info else ():
+            by_row = form is info["index"] or data.ndim == 1
+            if by_row and isinstance(form, Tensor):
+                form.write_stamp = info["write_stamp"]  # type: ignore[attr-defined]
         return (data, info) if return_info else data
 
     # Priorities
@@ -201,7 +206,7 @@ class RecencyReplayBuffer(private.BufferBase):
             sampler.update_priority(index, priority, storage=storage, write_stamp=stamps)
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        if is_compiling():
+        if under_compile():
             return eagerly(self.update_priority, index, priority)
         stamps = getattr(index, "write_stamp", None)
         if stamps is None and self.parts()[0].ndim > 1:
@@ -209,20 +214,17 @@ class RecencyReplayBuffer(private.BufferBase):
         return self._set_priorities(index, priority, stamps)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        if is_compiling():
+        if under_compile():
             return eagerly(self.update_tensordict_priority, data)
-        stamps, priority = (
-            reading.fields(data, "write_stamp"),
-            reading.fields(data, self.priority_key),
-        )
-        if not (stamps and priority and self.draws_single_rows):
+        stamp, priority = private.entry(data, "write_stamp"), private.entry(data, self.priority_key)
+        if stamp is None or priority is None or not self.draws_single_rows:
             return super().update_tensordict_priority(data)
-        index, stamp = reading.fields(data, "index")[0].values, stamps[0].values
+        index = private.entry(data, "index")
         if stamp.ndim != 1 or index.ndim != 1:
             if self.storage.ndim == 1 and data.ndim > 1:  # Each row is a sequence.
                 index, stamp = index.flatten(1)[:, 0], stamp.flatten(1)[:, 0]
             index, stamp = inputs.slots(index, self.storage), stamp.reshape(-1)
-        return self._set_priorities(index, self._reduced(priority[0].values, index.numel()), stamp)
+        return self._set_priorities(index, self._reduced(priority, index.numel()), stamp)
 
     # Saving
 
@@ -273,7 +275,7 @@ def _own(sampler: Any) -> BaseSampler:
 
 def _drop_stamp(data: Any) -> None:
     """A batch that is written back has the stamps of the slots that it came from."""
-    if isinstance(data, TensorDictBase) and reading.fields(data, "write_stamp"):
+    if isinstance(data, TensorDictBase) and private.entry(data, "write_stamp") is not None:
         with data.unlock_():
             del data["write_stamp"]
 

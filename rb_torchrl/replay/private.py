@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, tree_map_with_path
 from torchrl.data import (
     LazyMemmapStorage,
@@ -39,12 +41,33 @@ COUNTERS = ("_sample_call_count_value", "_sampled_item_count_value")
 # Keys of the states that TorchRL's own classes save.
 STOCK_SAMPLER_KEY = "_sum_tree"
 
+# torch.compile cannot trace the kernels. Methods ask `under_compile()` and then call themselves
+# `eagerly`, since a decorator would slow every call that is not compiled.
+
+
+def under_compile() -> bool:
+    """Also in a function that it has chosen to skip, whose callees it would still trace."""
+    return is_dynamo_compiling() or bool(get_eval_frame_callback())
+
+
+@torch.compiler.disable
+def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
 # TensorDict
 
 
 def entries(data: TensorDict) -> dict[str, Any]:
     """The dict behind a plain TensorDict. Writing to it skips every check."""
     return data._tensordict
+
+
+def entry(data: Any, key: Any) -> Any:
+    """`data.get(key, None)`, quickly for a plain TensorDict and a key that is not nested."""
+    if type(data) is TensorDict and type(key) is str:
+        return data._tensordict.get(key)
+    return data.get(key, None)
 
 
 def unchecked(values: dict[str, Any], size: Any, like: TensorDict | None = None) -> TensorDict:
@@ -250,7 +273,11 @@ class BufferBase(TensorDictReplayBuffer):
         return self._replay_lock, self._write_lock
 
     def write_one(self, data: Any) -> Any:
-        return self._add(data)
+        with self._replay_lock, self._write_lock:
+            index = self._writer.add(data)
+        with (readiness := self._readiness_condition):  # TorchRL's own call costs twice this.
+            readiness.notify_all()
+        return index
 
     def write_many(self, data: Any) -> Any:
         return self._extend(data)
@@ -259,9 +286,12 @@ class BufferBase(TensorDictReplayBuffer):
     def draws_single_rows(self) -> bool:
         return self._sample_unit is None
 
+    def has_transforms(self) -> bool:
+        return bool(self._transform._modules["transforms"]._modules)
+
     def only_gathers(self) -> bool:
         """Whether nothing is done to a batch once its rows have been gathered."""
-        special = self._pin_memory or self._sample_unit is not None or self._transform.transforms
+        special = self._pin_memory or self._sample_unit is not None or self.has_transforms()
         return not (special or self._writer.tracks_generations)
 
     def draws_at_once(self) -> bool:

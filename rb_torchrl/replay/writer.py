@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection, is_tensorclass
 from torch import Tensor
-from torch.compiler import is_compiling
 from torchrl.data import Storage, TensorStorage
 
 from rb_torchrl.replay import inputs, private
-from rb_torchrl.replay.compiling import eagerly
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted
 from rb_torchrl.replay.eviction import Redundancy
+from rb_torchrl.replay.private import eagerly, under_compile
 from rb_torchrl.replay.rows import checks, copying, reading
 from rb_torchrl.replay.samplers.base import BaseSampler
 from rb_torchrl.replay.samplers.recency import RecencyPrioritizedSampler
@@ -74,7 +73,7 @@ class RecencyWriter(private.WriterBase):
         return self._write(data, count, single=False)
 
     def _write(self, data: Any, count: int, single: bool) -> int | Tensor:
-        if is_compiling():
+        if under_compile():
             return eagerly(self._write, data, count, single)
         storage, buffer = self.storage, self._buffer()
         sampler, key = private.sampler_of(buffer), getattr(buffer, "priority_key", None)

@@ -340,3 +340,35 @@ assert not {"lightning", "pytorch_lightning"} & sys.modules.keys()
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.endswith("imported\n")
+
+
+@pytest.mark.parametrize(
+    ("kind", "compilable"), [("tensordict+writer", True), ("recency", False), ("recency", True)]
+)
+def test_calls_from_compiled_code(kind, compilable):
+    @torch.compile(backend="eager")
+    def step(data):
+        written = buffer.extend(data)
+        batch, info = buffer.sample(4, return_info=True)
+        buffer.update_priority(info["index"], batch["action"] + 0.5)
+        return written, info["index"], batch["action"] + 0.5
+
+    torch.compiler.reset()
+    storage = LazyTensorStorage(8, compilable=compilable)
+    buffer, model = new_buffer(kind, storage=storage, compilable=compilable), Model()
+    for groups in ([0, 1, 1], [2, 3, 0], [1, 1, 2]):
+        written, drawn, priorities = step(rows(groups))
+        model.write(written, groups)
+        model.draw(drawn)
+        model.update(drawn, priorities)
+        model.check(buffer.sampler)
+
+
+@pytest.mark.parametrize("kind", ["tensordict", "recency"])
+def test_an_ensemble_with_a_stock_prioritized_buffer(kind):
+    pytest.importorskip("torchrl._torchrl", exc_type=ImportError)
+    ours, stock = new_buffer(kind), new_buffer("tensordict", sampler=PrioritizedSampler(8, 1, 1))
+    ours.extend(rows([0, 1])), stock.extend(rows([2, 3]))
+    batch = ReplayBufferEnsemble(ours, stock, sample_from_all=True).sample(40)
+    assert [set(groups_of(part).tolist()) for part in batch.unbind(0)] == [{0, 1}, {2, 3}]
+    assert batch["priority_weight"].shape == (2, 20)

@@ -214,3 +214,33 @@ def test_ray_replay_buffer(tmp_path):
         assert address.startswith("127.0.0.1:")
         client = [sys.executable, "-m", "tests.contract.ray_client", address, tmp_path]
         subprocess.run(client, env=environment, check=True, timeout=300)
+
+
+@needs_fork
+@pytest.mark.parametrize("kind", ["tensordict", "recency"])
+def test_processes_take_turns_with_one_detector(kind):
+    def write(reward):
+        data = rows(torch.arange(512) % GROUPS)
+        buffer.extend(data.set(("next", "reward"), torch.full((512, 1), reward)))
+
+    buffer = new_buffer(kind, 4096, sampler=RecencyPrioritizedSampler(4096, 1, 1), shared=True)
+    write(0.0)
+    buffer.sampler.share_memory_()
+    in_a_fork(partial(write, 1.0))
+    assert [change.began for change in buffer.sampler.changes()] == [pytest.approx(512, abs=8)]
+    assert buffer.sampler.probabilities()[:512].sum() < 0.1
+    write(0.0)
+    assert buffer.sampler.probabilities()[512:1024].sum() < 0.1
+    assert deepcopy(buffer.sampler).changes() == buffer.sampler.changes()
+    assert buffer.sampler.decay()[:512].max() < 1
+
+
+def test_a_shared_sampler_can_switch_tau_if_it_was_built_with_a_number():
+    buffer = started("recency")
+    buffer.sampler.share_memory_()
+    buffer.sampler.tau = "auto"
+    buffer.extend(rows([0, 1]))
+    buffer.sampler.tau = 0.1
+    assert buffer.sampler.stats()["groups"] == GROUPS
+    with pytest.raises(ValueError, match="tau=0"):
+        RecencyPrioritizedSampler(8, 1, 1).share_memory_().tau = 0.1

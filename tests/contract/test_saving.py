@@ -3,7 +3,11 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tensordict import NonTensorStack
@@ -348,3 +352,50 @@ def test_a_failed_save_leaves_the_last_one(tmp_path, monkeypatch):
     buffer.loads(tmp_path)
     assert observed(buffer) == saved
     assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
+@pytest.mark.parametrize("thing", [Path("a"), date(2020, 1, 2), np.str_("a"), [1, Path("a")], len])
+def test_a_save_that_would_not_load_is_refused_by_key(thing, storage, tmp_path):
+    def with_note(note):
+        return rows(0).set_non_tensor(("next", "note"), note)
+
+    buffer, restored = new_buffer(storage=storage(8)), new_buffer(storage=storage(8))
+    buffer.add(with_note({"plain": ["text", 1.5, None]}))
+    buffer.dumps(tmp_path)
+    buffer.add(with_note(thing))
+    with pytest.raises(ValueError, match=r"\('next', 'note'\)"):
+        buffer.dumps(tmp_path)
+    restored.loads(tmp_path)
+    assert restored[0]["next", "note"] == {"plain": ["text", 1.5, None]}
+    assert len(restored) == 1
+
+
+def test_writers_at_one_folder_leave_one_whole_save(tmp_path):
+    def save_often(group):
+        buffer = new_buffer(capacity=20_000)
+        buffer.extend(rows([group] * 20_000))
+        for _ in range(15):
+            buffer.dumps(tmp_path)
+            (reader := new_buffer(capacity=20_000)).loads(tmp_path)
+            assert len(groups_of(reader[:]).unique()) == 1
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(save_often, (1, 2)))
+    assert [file.name for file in tmp_path.iterdir()] == ["buffer.pt"]
+
+
+def test_a_damaged_detector_is_refused_and_one_of_another_version_is_rebuilt():
+    def build():
+        return new_buffer(capacity=400, sampler=RecencyPrioritizedSampler(400, 1, 1))
+
+    (source := build()).extend(rows(torch.arange(300) % 3))
+    state, buffer = source.state_dict(), build()
+    saved = state["sampler"]["detectors"][0]
+    max(saved["arrays"].values(), key=torch.numel).view(-1)[0] += 1
+    with pytest.raises(ValueError, match="damaged"):
+        buffer.load_state_dict(state)
+    saved["version"] = -1
+    buffer.load_state_dict(state)
+    buffer.extend(rows(torch.arange(99) % 3).set(("next", "reward"), torch.full((99, 1), -5.0)))
+    assert buffer.sampler.probabilities()[:300].sum() < 0.2

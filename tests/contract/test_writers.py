@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from torchrl.data import (
     ImmutableDatasetWriter,
     LazyMemmapStorage,
@@ -202,3 +203,37 @@ def test_set_ups_that_cannot_evict_by_redundancy_are_refused():
     for options in ({"sampler": RandomSampler()}, {"storage": LazyTensorStorage(8, ndim=2)}):
         with pytest.raises(ValueError, match="needs a RecencyPrioritizedSampler"):
             new_buffer("tensordict", writer=RecencyWriter(evict="redundant"), **options)
+
+
+@pytest.mark.parametrize("route", ["extend", "add", "assign", "dicts"])
+@pytest.mark.parametrize(
+    ("stored", "given", "fits"),
+    [
+        (torch.int64, torch.tensor(0.9), False),
+        (torch.int64, torch.tensor(math.nan), False),
+        (torch.uint8, torch.tensor(300), False),
+        (torch.uint8, torch.tensor(-1, dtype=torch.int8), False),
+        (torch.bool, torch.tensor(2), False),
+        (torch.float32, torch.tensor(2**24 + 1), False),
+        (torch.float16, torch.tensor(1e6), False),
+        (torch.int64, torch.tensor(-3.0), True),
+        (torch.float32, torch.tensor(7), True),
+        (torch.float32, torch.tensor(0.5, dtype=torch.float64), True),
+    ],
+)
+def test_no_value_changes_on_its_way_in(stored, given, fits, route):
+    buffer = new_buffer("plain" if route == "dicts" else "recency", writer=RecencyWriter())
+    form = TensorDict.to_dict if route == "dicts" else lambda data: data
+    buffer.extend(form(rows([0, 1], value=torch.zeros(2, dtype=stored))))
+    before, new = observed(buffer), rows([2], value=given[None])
+    write = {
+        "add": lambda: buffer.add(new[0]),
+        "assign": lambda: buffer.__setitem__(1, new[0]),
+    }.get(route, lambda: buffer.extend(form(new)))
+    if fits:
+        write()
+        assert buffer[:]["value"][-1].item() == given.item()
+    else:
+        with pytest.raises(ValueError, match=rf"'value'.*{stored}"):
+            write()
+        assert observed(buffer) == before

@@ -207,3 +207,31 @@ def test_a_change_is_found_however_many_rows_came_before(written):
     for level in [0.0] * (70_000 // written) + [1.0] * (10_000 // written):
         replay.extend(transitions(rng.integers(4, size=written), np.full(written, level)))
     assert replay.sampler.probabilities()[:70_000].sum() < 0.05
+
+
+@pytest.mark.parametrize("tau", ["auto", 0.0])
+def test_a_marked_change_fades_every_older_row_and_stays(make_sampler, tau):
+    rng, replay = np.random.default_rng(9), buffer(3000, make_sampler, tau=tau)
+    replay.extend(steady(rng, 1000, lambda state: state[:, 0]))
+    replay.update_priority(torch.arange(1000), torch.rand(1000))
+    before = replay.sampler.probabilities()
+    replay.sampler.mark_change()
+    torch.testing.assert_close(replay.sampler.probabilities(), before)
+    assert replay.sampler.changes() == [(1000, 1000, None, None, 1000, 0)]
+    for _ in range(20):
+        replay.extend(steady(rng, 100, lambda state: state[:, 0]))
+        decay = replay.sampler.decay().cpu()
+        assert decay[:1000].min() >= np.log(4000) - 1e-9
+        assert not decay[1000:].any()
+
+
+def test_each_run_of_a_population_has_its_own_changes():
+    sampler = RecencyPrioritizedSampler(3000, 0.6, 0.4)
+    sampler.partition([0, 1, 2])
+    replay = RecencyReplayBuffer(storage=LazyTensorStorage(3000), sampler=sampler)
+    for step in range(400):
+        replay.extend(transitions([step % 2] * 3, [0, step >= 300, 0]))
+    sampler.mark_change(partition=2)
+    assert [bool(sampler.changes(run)) for run in range(3)] == [False, True, True]
+    faded = (sampler.decay().view(-1, 3) > 1).sum(0)
+    assert faded.tolist() == [0, pytest.approx(300, abs=5), 400]

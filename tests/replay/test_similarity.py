@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
-from rb_torchrl import RecencyPrioritizedSampler, RecencyReplayBuffer
+from rb_torchrl import RecencyPrioritizedSampler, RecencyReplayBuffer, RecencyWriter
 
 
 def rows(observation, action=None):
@@ -181,3 +181,44 @@ def test_rows_without_the_usual_keys_count_alone_with_one_warning():
 def test_a_named_key_that_the_rows_lack_is_an_error():
     with pytest.raises(KeyError, match="'state'"):
         filled(rows(torch.zeros(3, 2)), in_keys=["state"])
+
+
+@pytest.mark.parametrize("evict", ["fifo", "redundant"])
+def test_no_write_regroups_more_than_its_share_and_all_rows_end_in_their_cells(evict, monkeypatch):
+    monkeypatch.setattr("rb_torchrl.replay.rows.groups.REGROUPED", 100)
+    sampler = RecencyPrioritizedSampler(2000, 1, 1, tau=0.01)
+    writer = RecencyWriter(evict=evict)
+    replay = RecencyReplayBuffer(storage=LazyTensorStorage(2000), sampler=sampler, writer=writer)
+    whole_numbers = torch.arange(1000.0)[:, None] % 50
+    replay.extend(rows(whole_numbers))
+    replay.sample(300)
+    decay, moved = sampler.decay()[:1000], []
+    for _ in range(12):  # The first fraction puts every row in a cell.
+        before = keys_of(replay)[:1000]
+        replay.add(rows([[0.5]])[0])
+        moved.append((keys_of(replay)[:1000] != before).sum())
+        torch.testing.assert_close(sampler.decay()[:1000], decay)
+    assert max(moved) <= 100
+    assert sum(moved) == 1000
+    keys = keys_of(replay)[:1000].reshape(20, 50)
+    assert (keys == keys[0]).all()
+    if evict == "redundant":  # The oldest row of the largest cell goes first.
+        replay.extend(rows(whole_numbers[:988]))
+        keys = keys_of(replay).tolist()
+        sizes = [keys.count(key) for key in keys]
+        assert replay.add(rows([[0.5]])[0]) == np.argmax(sizes)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_rows_written_under_auto_are_grouped_once_tau_is_a_number(make_sampler, loaded):
+    def build():
+        storage = LazyTensorStorage(60, device=make_sampler.device)
+        return RecencyReplayBuffer(storage=storage, sampler=make_sampler(60, 0.5, 0.5))
+
+    state, replay = torch.arange(60) % 7, build()
+    replay.extend(rows(state))
+    if loaded:
+        saved, replay = replay.state_dict(), build()
+        replay.load_state_dict(saved)
+    replay.sampler.tau = 0.01
+    assert_similarity(replay, equal_rows(state))

@@ -159,11 +159,11 @@ class Machine(RuleBasedStateMachine):
         self.put(slots, rng.integers(self.groups + 1, size=len(slots)))
 
     @rule(back=st.integers(0, 70), count=st.integers(0, 70))
-    def rows_written(self, back, count):
-        first = self.writes - back
-        last, serials = min(first + count, self.writes), self.serial[: self.filled].tolist()
-        expected = [serials.index(serial) for serial in range(first, last + 1) if serial in serials]
-        assert self.store.rows_written(0, first, last).tolist() == expected
+    def find_rows_by_serial(self, back, count):
+        first, serials = max(self.writes - back, 1), self.serial[: self.filled].tolist()
+        wanted = np.arange(first, min(first + count, self.writes + 1), 1 + count % 3)
+        expected = [serials.index(serial) for serial in wanted if serial in serials]
+        assert self.store.rows_with(0, wanted).tolist() == expected
 
     @rule(tau=TAUS, alpha=ALPHAS, min_weight=st.sampled_from([0.0, 0.0, 0.05]))
     def assign(self, tau, alpha, min_weight):

@@ -147,10 +147,10 @@ class Watcher(Shareable):
         if not run.detector and max(filled, writes - judged) < FIRST_BLOCK:
             progress["due"] = judged + FIRST_BLOCK
             return
-        new = store.rows_written(partition, judged + 1, writes)
         most = MOST_JUDGED if writes <= ALL_JUDGED else min(LARGEST_BLOCK + earned, MOST_JUDGED)
-        if len(new) > most:
-            new = new[spread_over(len(new), max(most, len(new) // THINNEST))]
+        count = min(writes - judged, filled)
+        chosen = spread_over(count, max(most, count // THINNEST))
+        new = store.rows_with(partition, chosen + (writes - count + 1))
         progress["judged"], progress["draws"] = writes, draws
         try:
             if not run.detector or writes >= progress["next_choice"]:

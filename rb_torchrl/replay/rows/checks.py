@@ -126,14 +126,9 @@ def _fit_pytree(table: Any, data: Any, lead: Lead) -> Any:
 
 def check_priorities(data: Any, key: Any) -> None:
     """Refuse a bad priority that arrives with the rows."""
-    if key is not None and isinstance(data, TensorDictBase):
-        for _, priority in reading.fields(data, key):
-            _check_priority(key, priority)
-
-
-def _check_priority(key: Any, priority: Tensor) -> None:
+    priority = private.entry(data, key) if key and isinstance(data, TensorDictBase) else None
     # On a GPU this would wait for the device; the sampler refuses the priority there.
-    if priority.is_cpu:
+    if isinstance(priority, Tensor) and priority.is_cpu:
         values = priority.detach().double().numpy()
         bad = values[~((values >= 0) & (values < np.inf))]
         if len(bad):

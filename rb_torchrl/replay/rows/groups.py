@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,9 @@ REVIEW_SAMPLE = 1024
 REGROUPED = 8192
 
 
+@lru_cache(maxsize=8)
 def spread_over(count: int, wanted: int) -> np.ndarray:
-    """About `wanted` positions below `count`, in order, that follow no period of the data."""
+    """Up to `wanted` rising positions below `count` that follow no period. Do not change them."""
     if count <= wanted:
         return np.arange(count)
     offsets = np.arange(wanted) * 0.6180339887498949 % 1  # Steps of the golden ratio.
@@ -141,8 +143,9 @@ class Groups(Shareable):
     ) -> None:
         """Give up to `most` of the newest stale rows their present keys."""
         newest, serials = int(self.stale[part]), store.serials(part)
-        first = 1 if len(serials) <= most else newest - most + 1
-        rows = store.rows_written(part, first, newest)
+        first = 1 if len(serials) <= most else max(newest - most + 1, 1)
+        rows = np.flatnonzero((serials >= first) & (serials <= newest))
+        rows = rows[np.argsort(serials[rows], kind="stable")]
         slots = store.partitions.slots(part, rows)
         keys = self.keys(
             self.check(lambda select: reading.stored(storage, slots, select)), slots, store

@@ -123,7 +123,11 @@ def find_roles(
         causes = _under(in_keys, list(leaves))
         actions = list(filter(_is_action, causes))
         states = [path for path in causes if path not in actions]
+        if out_keys is not None and not twins.keys() & states:
+            twins = _paired_by_shape(states, outcomes, shapes)
         moving = [path for path in states if path in twins] or states
+        if not actions:  # A cause with no next value, beside some that have one.
+            actions, states = [path for path in states if path not in moving], moving
 
     # An n-step row's own reward and the row after it make an ordinary transition.
     n_step = out_keys is None and ("steps_to_next_obs",) in leaves
@@ -147,6 +151,18 @@ def find_roles(
     endings = [p for name in ENDINGS for p in _named((name,), list(leaves))]
     endings = [path for path in endings if shapes[path][: len(steps)] == steps]
     return Roles(states, actions, next_states, rewards, endings, followed, pixels, steps, shapes)
+
+
+def _paired_by_shape(
+    states: list[Path], outcomes: list[Path], shapes: dict[Path, Any]
+) -> dict[Path, Path]:
+    """Where names do not say, an outcome is the next value of the first cause of its shape."""
+    twins: dict[Path, Path] = {}
+    for outcome in outcomes:
+        alike = [path for path in states if shapes[path] == shapes[outcome] and path not in twins]
+        if alike and math.prod(shapes[outcome]) > 1:
+            twins[alike[0]] = outcome
+    return twins
 
 
 def _steps(

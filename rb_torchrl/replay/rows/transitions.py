@@ -134,13 +134,13 @@ class StoredTransitions:
         roles, filled = self.roles, len(self.serials)
         if not roles.followed or roles.steps or self.storage.ndim > 1:
             return self.stride
-        writes = int(self.store.writes[self.partition])
-        rows = self.store.rows_written(self.partition, writes - 2 * MOST_ENVIRONMENTS, writes)
+        writes, recent = self.store.writes[self.partition], min(filled, 2 * MOST_ENVIRONMENTS)
+        rows = self.store.rows_with(self.partition, np.arange(writes - recent, writes) + 1)
         _, entries = self._load(rows[-256:] if roles.pixels else rows, roles.states[:1])
         states = next(iter(entries.values()))
         states = states.reshape(len(states), math.prod(states.shape[1:]))
         states = np.nan_to_num(states[:, :: max(1, states.shape[1] // 64)].astype(np.float32))
-        if len(states) < 4 or not filled:
+        if len(states) < 4:
             return 1
         newest = min(64, len(states) // 2)
         lags = np.arange(1, len(states) - newest + 1)[:MOST_ENVIRONMENTS]

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torchrl.data import Storage
 
 from rb_torchrl.replay import inputs
-from rb_torchrl.replay.compiling import eagerly
 from rb_torchrl.replay.concurrency.interrupts import whole
 from rb_torchrl.replay.inputs import FLOATS
+from rb_torchrl.replay.private import eagerly, under_compile
 from rb_torchrl.replay.samplers.writes import WritePath
 from rb_torchrl.replay.saving import files, sampler_state
 from rb_torchrl.replay.stores.base import CPU, RULE
@@ -129,7 +128,7 @@ class BaseSampler(WritePath):
     # Drawing and updating
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Tensor]]:
-        if is_compiling():
+        if under_compile():
             return eagerly(self.sample, storage, batch_size)
         with self.lock:
             if not self.follow(storage) or batch_size < 1 or self.store.partitions.count > 1:
@@ -175,7 +174,7 @@ class BaseSampler(WritePath):
         write_stamp: Tensor | None = None,
     ) -> None:
         """Set priorities: all of them, or none. Rows written since `write_stamp` are skipped."""
-        if is_compiling():
+        if under_compile():
             update = partial(self.update_priority, storage=storage, write_stamp=write_stamp)
             return eagerly(update, index, priority)
         with self.lock:

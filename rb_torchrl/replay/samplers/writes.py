@@ -67,19 +67,17 @@ class WritePath(private.SamplerBase):
             storage = self.storage() if storage is None else storage
             if storage is None:
                 raise TypeError("mark_update needs storage=, from which it reads the rows")
-            if type(index) is int:
-                slots, lowest, highest = np.array([index]), index, index
+            if type(index) is int and 0 <= index < private.length(storage):
+                slots = self._one_slot
+                slots[0] = index
             else:
                 slots = np.array(inputs.slots(index, storage).numpy(force=True))
-                lowest, highest = slots.min(initial=0), slots.max(initial=-1)
-            if lowest < -1 or highest >= private.length(storage):
-                _mend_length(storage, slots)
-            slots = slots[slots >= 0] if lowest < 0 else slots
+                lowest = slots.min(initial=0)
+                if lowest < -1 or slots.max(initial=-1) >= private.length(storage):
+                    _mend_length(storage, slots)
+                slots = slots[slots >= 0] if lowest < 0 else slots
             self.follow(storage, slots)
-            self._take_in(storage, slots)
-
-    def _take_in(self, storage: Storage, slots: np.ndarray) -> None:
-        self.commit(storage, slots, self.prepare(partial(reading.stored, storage, slots)))
+            self.commit(storage, slots, self.prepare(partial(reading.stored, storage, slots)))
 
     def add(self, index: Any) -> None:
         """Nothing is left to do: the row has been taken in."""
@@ -98,7 +96,7 @@ class WritePath(private.SamplerBase):
         unknown = np.arange(store.filled.item(0), length)
         finished, self._finished = self._finished, private.finished_writes(storage)
         if incoming is None or incoming[: len(unknown)].tobytes() != unknown.tobytes():
-            self._take_in(storage, unknown)
+            self.commit(storage, unknown, self.prepare(partial(reading.stored, storage, unknown)))
             # TorchRL raises a storage's length first. If no write has finished since, beside the
             # incoming one, then these rows are from one that was cut short.
             cut_short = self._finished - finished == (incoming is not None)
@@ -122,7 +120,7 @@ class WritePath(private.SamplerBase):
     def detach(self) -> None:
         """Take the rows to be those of whichever storage is seen next."""
         self.storage: Callable[[], Storage | None] = _no_storage
-        self._finished = -2
+        self._finished, self._one_slot = -2, np.zeros(1, np.int64)
 
     def check_size(self, storage: Storage) -> int:
         """The slots that the storage needs. One of several dimensions rounds its size up."""

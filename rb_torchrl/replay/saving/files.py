@@ -11,9 +11,10 @@ import torch
 from filelock import FileLock
 
 from rb_torchrl.atomic import replacing
-from rb_torchrl.replay.concurrency.interrupts import uninterrupted
+from rb_torchrl.replay.concurrency.interrupts import uninterrupted, whole
 
 
+@whole  # torch.save would turn a Ctrl-C into a RuntimeError.
 def write(state: dict[str, Any], path: Path) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         torch.save(state, file)

@@ -123,6 +123,10 @@ class WeightStore(Shareable, ABC):
         """A copy of one of COLUMNS, for a partition's filled rows or some of them."""
 
     @abstractmethod
+    def serials_at(self, slots: Tensor) -> Tensor:
+        """The serials of slots that it has drawn, on their device."""
+
+    @abstractmethod
     def max_priority(self, partition: int) -> float | Tensor:
         """The priority that a new row gets."""
 
@@ -136,9 +140,6 @@ class WeightStore(Shareable, ABC):
         columns["max_priority"] = torch.as_tensor(self.max_priority(partition), dtype=torch.float64)
         return {name: column.cpu() for name, column in columns.items()}
 
-    def serials_at(self, slots: Tensor) -> Tensor:
-        return torch.from_numpy(self.serial.take(slots.numpy()))
-
     def span(self, partition: int) -> slice:
         """Where a partition's filled rows lie among the slots."""
         return self.partitions.span(partition, self.filled[partition])
@@ -150,17 +151,16 @@ class WeightStore(Shareable, ABC):
         """A view of the filled rows' serials."""
         return self.serial[self.span(partition)]
 
-    def rows_written(self, partition: int, first: int, last: int) -> np.ndarray:
-        """The stored rows whose serials are from `first` to `last`, oldest first."""
+    def rows_with(self, partition: int, wanted: np.ndarray) -> np.ndarray:
+        """The rows that have these rising serials, of those that are still stored."""
         serials, (filled, writes, _, newest) = self.serials(partition), self.tally[partition].item()
-        first = max(first, 1)
-        if filled and writes - first < filled:  # Where a round-robin writer would have put them.
-            wanted = np.arange(first, last + 1)
-            rows = wanted + (newest - writes)
-            rows[: max(writes - newest - first, 0)] += filled
-            if (serials[rows] == wanted).all():
-                return rows
-        rows = np.flatnonzero((serials >= first) & (serials <= last))
+        if not len(wanted) or not filled:
+            return wanted[:0]
+        rows = (wanted + (newest - writes)) % filled  # Where a round-robin writer puts them.
+        if (serials[rows] == wanted).all():
+            return rows
+        rows = np.flatnonzero((serials >= wanted[0]) & (serials <= wanted[-1]))
+        rows = rows[np.isin(serials[rows], wanted)]
         return rows[np.argsort(serials[rows], kind="stable")]
 
     def probabilities(self, partition: int) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rb_torchrl.jit import inlined
+from rb_torchrl.jit import inlined, kernel
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted
 from rb_torchrl.replay.native.spans import F4, F8, I8, span
 from rb_torchrl.replay.stores.base import WeightStore, bad_update
@@ -30,6 +30,13 @@ def priority_at(address: int, single: bool, i: int) -> float:
 @inlined
 def is_bad(slot: int, row: int, priority: float, tally: np.record) -> bool:
     return slot != -1 and not (0 <= row < tally.filled and 0 <= priority < np.inf)
+
+
+@kernel
+def _look_up(values: np.ndarray, slots_at: int, found: np.ndarray) -> None:
+    slots = span(slots_at, len(found), I8)
+    for i in range(len(found)):
+        found[i] = values[min(max(slots[i], 0), len(values) - 1)]
 
 
 class CompiledStore(WeightStore):
@@ -76,20 +83,25 @@ class CompiledStore(WeightStore):
     def update(self, slots: Tensor, priorities: Tensor, serials: Tensor | None) -> None:
         if not (slots.is_cpu and priorities.is_cpu):
             slots, priorities = slots.cpu(), priorities.cpu()
+        slots = slots.contiguous()
         if serials is not None:
-            slots = self._without_late(slots, serials)
+            slots = self._without_late(slots, serials if serials.is_cpu else serials.cpu())
         if self.maxima is None:
-            return self.set_priorities(slots.contiguous(), priorities.contiguous())
+            return self.set_priorities(slots, priorities.contiguous())
         with uninterrupted():
-            self.set_priorities(slots.contiguous(), priorities.contiguous())
+            self.set_priorities(slots, priorities.contiguous())
             values = priorities.numpy().astype(np.float64).ravel()
             self.largest[:] = self.maxima.assign(slots.numpy().flatten(), values)
 
+    def serials_at(self, slots: Tensor) -> Tensor:
+        _look_up(self.serial, slots.data_ptr(), found := np.empty(slots.numel(), I8))
+        return torch.from_numpy(found)
+
     def _without_late(self, slots: Tensor, serials: Tensor) -> Tensor:
-        index = slots.numpy()
-        now, then = self.serial.take(index, mode="clip"), serials.numpy(force=not serials.is_cpu)
-        if now.tobytes() == then.tobytes():
+        _look_up(self.serial, slots.data_ptr(), now := np.empty(slots.numel(), I8))
+        if now.tobytes() == (then := serials.numpy()).tobytes():
             return slots
+        index = slots.numpy()
         late = (now != then) & (index >= 0) & (index < len(self.serial))
         return torch.from_numpy(np.where(late, -1, index))
 

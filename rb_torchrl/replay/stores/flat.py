@@ -125,10 +125,16 @@ def _update(places: np.ndarray, size: int, slots_at: int, priorities_at: int, si
 
 
 @inlined
-def _halve(left: float, right: float, target: float) -> tuple[int, float]:
-    """Which side a target falls in, and how far into it. Rounding never picks an empty side."""
-    side = (target >= left) & (right > 0)
-    return side, target - left * side
+def _pick(sums: Span, at: int, target: float, starts: Span) -> tuple[int, float]:
+    """Which of eight sums a target falls in, and how far into it."""
+    running, child = 0.0, 0
+    for i in range(7):
+        running += sums[at + i]
+        starts[i + 1] = running
+        child += running <= target
+    while child and sums[at + child] == 0:  # Rounding has carried the target past the last sum.
+        child -= 1
+    return child, target - starts[child]
 
 
 @kernel
@@ -141,7 +147,10 @@ def _draw(
     weights: np.ndarray,
 ) -> None:
     share, uniforms = len(slots) // len(partitions), span(uniforms_at, len(slots), F8)
-    scratch = np.empty(len(slots))  # First each draw's target, then its log Q.
+    # Each draw's target, later its log Q; and then room for `_pick`.
+    scratch = np.empty(len(slots) + 8)
+    starts = span(scratch.ctypes.data + 8 * len(slots), 8, F8)
+    starts[0] = 0
     nodes, targets = span(slots.ctypes.data, 0, I8), span(scratch.ctypes.data, 0, F8)
     for turn in range(len(partitions)):
         own, first, lowest = places[partitions[turn]], turn * share, np.inf
@@ -156,17 +165,8 @@ def _draw(
             for level in range(head.depth - 1, -1, -1):
                 here, below = head.starts[level], head.starts[max(level - 1, 0)]
                 for i in lanes:
-                    at = here + 8 * nodes[i]
-                    left = (sums[at] + sums[at + 1]) + (sums[at + 2] + sums[at + 3])
-                    right = (sums[at + 4] + sums[at + 5]) + (sums[at + 6] + sums[at + 7])
-                    side, target = _halve(left, right, targets[i])
-                    at += 4 * side
-                    side, target = _halve(
-                        sums[at] + sums[at + 1], sums[at + 2] + sums[at + 3], target
-                    )
-                    at += 2 * side
-                    side, targets[i] = _halve(sums[at], sums[at + 1], target)
-                    nodes[i] = at + side - here
+                    child, targets[i] = _pick(sums, here + 8 * nodes[i], targets[i], starts)
+                    nodes[i] = 8 * nodes[i] + child
                     if level:
                         prefetch(sums, below + 8 * nodes[i])
                     else:
