@@ -14,6 +14,9 @@ DETECTORS: dict[str, type[Detector]] = {
 }
 # The transitions that a choice is made from.
 SAMPLE = 1024
+# Pairs of state and action that are few enough to repeat, though a sample hardly shows it. A model
+# can do little with an index, so there equal rows are compared for as long as they can be.
+FEW_PAIRS, FEW_PAIRS_OF_INDICES = 2**15, 2**18
 
 
 def choose(sample: Transitions) -> str:
@@ -28,6 +31,21 @@ def choose(sample: Transitions) -> str:
     if (causes == causes.round()).all():
         # With 3% of a full sample repeated, there are some 16,000 equally likely rows or fewer.
         repeats = len(causes) < SAMPLE / 2 or distinct < 1 - 0.03 * len(causes) / SAMPLE
+        repeats = repeats or _are_few(sample)
     else:
         repeats = len(causes) >= SAMPLE / 4 and distinct < 0.5
     return "equal rows" if repeats else "model"
+
+
+def _are_few(sample: Transitions) -> bool:
+    """Whether whole-number states and actions can take few values, going by their ranges."""
+    is_index = np.count_nonzero(sample.state, 1).max() <= 1
+    most = FEW_PAIRS_OF_INDICES if is_index else FEW_PAIRS
+    return _log_values(sample.state) + _log_values(sample.action) <= np.log(most)
+
+
+def _log_values(columns: np.ndarray) -> float:
+    values = np.ptp(columns.astype(float), 0) + 1
+    if np.count_nonzero(columns, 1).max() <= 1:  # An index, or one-hot.
+        return float(np.log((values - 1).sum() + 1))
+    return float(np.log(values).sum())

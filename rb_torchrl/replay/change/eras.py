@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from rb_torchrl.replay.change.interface import Revision, StoredRows
-
 # The decay of a contradicted row. Ten million of them weigh a fiftieth of one new row.
 FADE = 20.0
 # Rows from before this many changes stay faded.
@@ -17,6 +15,11 @@ class Eras:
         self.table = np.zeros((2, 1), np.int64) if table is None else np.array(table, np.int64)
         self.starts, self.worlds = self.table
 
+    @classmethod
+    def after(cls, serials: np.ndarray) -> "Eras":
+        """Eras in which these serials belong to no world, so that nothing restores them."""
+        return cls(np.array([[serials.max(initial=0) + 1], [0]]))
+
     def then(self, start: int, world: int) -> "Eras":
         """These eras, with all rows from `start` on given to `world`."""
         table = np.c_[self.table[:, self.starts < start], [start, world]]
@@ -27,14 +30,13 @@ class Eras:
         present = np.r_[False, self.worlds == self.worlds[-1]]
         return present[self.starts.searchsorted(serials, "right")]
 
-    def revise(self, earlier: "Eras", stored: StoredRows, began: int, column: int) -> Revision:
-        """Fade and restore rows as `earlier` gives way to these eras, from serial `began` on.
+    def decays(
+        self, earlier: "Eras", serials: np.ndarray, decays: np.ndarray, began: int
+    ) -> np.ndarray:
+        """What some decays become when `earlier` gives way to these eras, from serial `began` on.
 
         FADE is added and taken away, so a row that was also faded for another reason stays so.
         """
-        serials, decays = stored.serials, stored.decays()
         trusted = self.trusts(serials)
         revised = decays + FADE * (earlier.trusts(serials).astype(float) - trusted)
-        revised = np.where(serials >= began, FADE * ~trusted, revised.clip(0))
-        rows = np.flatnonzero(revised != decays)
-        return Revision(rows, revised[rows], began, column)
+        return np.where(serials >= began, FADE * ~trusted, revised.clip(0))

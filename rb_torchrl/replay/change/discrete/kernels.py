@@ -7,6 +7,10 @@ from rb_torchrl.replay.change.discrete import histograms
 
 # A key lies within this many slots of its hash.
 PROBES = 16
+# A group has changed when its evidence passes MARGIN + log(doubts since the last change), a doubt
+# being evidence that rose past DOUBTFUL. So a world without noise is judged quickly, and a noisy
+# one's false alarms grow only with the log of time.
+MARGIN = 8.0
 # How many of a group's earlier histograms are tested for a return.
 EARLIER = 3
 # A group's vote is 1/2 on average if it is unchanged, and 1 if it has changed. So these are the
@@ -79,13 +83,13 @@ def test_groups(
     present: np.ndarray,
     retired: np.ndarray,
     past: np.ndarray,
+    novelty: np.ndarray,
     counts: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     serials: np.ndarray,
-    threshold: float,
 ) -> int:
-    """Count rows until one takes some evidence past `threshold`. Returns its index, or -1."""
+    """Count rows until one takes some evidence past the threshold. Returns its index, or -1."""
     count = counts[0]
     for i in range(len(keys)):
         slot = _admit(table, claims, keys[i])
@@ -100,7 +104,9 @@ def test_groups(
             histogram = present[slot, lane]
             if not known:
                 histograms.clear(histogram)
-            count.doubts += histograms.weigh_change(histogram, values[i, lane], serials[i])
+            calm = histogram.evidence < histograms.DOUBTFUL
+            histograms.weigh_change(histogram, values[i, lane], serials[i], novelty[lane])
+            count.doubts += calm and histogram.evidence >= histograms.DOUBTFUL
             most = max(most, histogram.evidence)
         link = group.earlier
         for _ in range(EARLIER):
@@ -109,10 +115,13 @@ def test_groups(
             histogram = past[link, retired[link].lane]
             histograms.weigh_return(histogram, values[i, retired[link].lane], serials[i])
             most, link = max(most, histogram.evidence), retired[link].earlier
-        if most > threshold / 2:
-            count.suspected = serials[i]
-        if most > threshold:
-            return i
+        if most > MARGIN / 2:
+            threshold = MARGIN + np.log(max(count.doubts, 1))
+            if most > threshold / 2:
+                count.suspected = serials[i]
+            if most > threshold:
+                count.doubts = 0
+                return i
     return -1
 
 
@@ -136,7 +145,8 @@ def poll_groups(
     lanes = values.shape[1]
     for i in range(len(keys)):
         slot = _slot_of(table, keys[i])
-        if slot < 0 or table[slot] == 0:
+        # A group that has changed on its own is left to its own tests, which know its past.
+        if slot < 0 or table[slot] == 0 or groups[slot].earlier >= 0:
             continue
         for lane in range(lanes):
             poll = polls[lane]

@@ -42,13 +42,20 @@ def _project(columns: np.ndarray) -> np.ndarray:
     return np.einsum("ij,j->i", columns, _direction(columns.shape[1]))
 
 
-def keys_of(rows: Transitions) -> np.ndarray:
-    """A hash of the state and action, or the user's group and the action if that is whole."""
-    keys, action = np.zeros(len(rows.row), np.int64), rows.action
-    if rows.group is None:
-        _fold(keys, np.ascontiguousarray(rows.state))
-    else:
-        keys[:], action = rows.group, np.where(action == np.rint(action), action, np.float32(0))
+def places_of(rows: Transitions) -> np.ndarray:
+    """A hash of each state, or the user's own group."""
+    if rows.group is not None:
+        return np.array(rows.group, np.int64)
+    places = np.zeros(len(rows.row), np.int64)
+    _fold(places, np.ascontiguousarray(rows.state))
+    return places
+
+
+def keys_of(rows: Transitions, places: np.ndarray) -> np.ndarray:
+    """A hash of each place and action. The user's groups are split by whole actions only."""
+    keys, action = places.copy(), rows.action
+    if rows.group is not None:
+        action = np.where(action == np.rint(action), action, np.float32(0))
     _fold(keys, np.ascontiguousarray(action))
     return keys
 

@@ -1,173 +1,171 @@
 """One world as its groups have shown it, with the changes that single groups have had in it."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from rb_torchrl.replay.change.discrete import kernels
-from rb_torchrl.replay.change.discrete.histograms import HISTOGRAM
+from rb_torchrl.replay.change.discrete.histograms import DOUBTFUL, HISTOGRAM, NOVELTY
 from rb_torchrl.replay.change.discrete.summaries import CAUSE
+from rb_torchrl.replay.change.discrete.versions import REMEMBERED, SPAN, Versions
 
-# The table of groups doubles from the first size to the second, which takes 11 MB.
+# The table of groups doubles from the first size to the second, which takes 13 MB.
 FEWEST_SLOTS, MOST_SLOTS = 256, 65_536
-# How many changes of single groups are remembered.
-LOCAL_CHANGES = 8192
-# A group has changed when its evidence passes log(e^LEAST + e^MARGIN * doubts so far). So a world
-# without noise is judged quickly, and a noisy one's false alarms grow only with the log of time.
-LEAST, MARGIN = 11.0, 6.0
+# The doubts that a world starts with, since its first change is less likely than a second.
+FIRST_DOUBTS = 250
 # Outcomes prove nothing if the causes have moved too, with this share of their evidence.
 EXCUSE = 1 / 3
-# A poll needs no more voters than this share of the groups.
-QUORUM = 2 / 3
+# A histogram of this many rows that does not object to some others is of their version.
+CONVINCING = 32
+# This share of the groups speaks for all of them, unless that is only a few.
+QUORUM, FEWEST_GROUPS = 2 / 3, 8
+# Fewer, so that a world that could be left can also return.
+QUORUM_TO_RETURN = 1 / 2
 
-# From serial `start` on, group `key` gave outcomes of this version. It began with version 0.
-SPAN = np.dtype([("key", "i8"), ("start", "i8"), ("version", "i8")])
 ARRAYS = {
     "table": np.dtype("i8"),  # By slot: the group's key, or 0.
     "claims": np.dtype("i8"),  # By slot: the weakest gives way when there is no room.
-    "groups": kernels.GROUP,
+    "groups": kernels.GROUP,  # By slot.
     "present": HISTOGRAM,  # By slot and lane.
     "retired": kernels.RETIRED,  # A ring, linked into a list for each group.
     "past": HISTOGRAM,  # By place in that ring, and lane.
-    "spans": SPAN,
-    "polls": kernels.POLL,
+    "polls": kernels.POLL,  # By lane.
+    "novelty": NOVELTY,  # By lane.
     "counts": kernels.COUNTS,
 }
+
+
+class Alarm(NamedTuple):
+    began: int  # The change's first serial.
+    row: int  # Which of the rows given completed the evidence.
+    lane: int
+    noisy: bool = False  # Whether the group had several outcomes in that lane.
 
 
 class World:
     def __init__(self, name: int, lanes: int) -> None:
         self.name = name
         self.left_in = -1  # The lane that showed that this world had ended, if it has.
+        self.versions = Versions()
         self.table, self.claims = np.zeros((2, FEWEST_SLOTS), np.int64)
         self.groups = np.zeros(FEWEST_SLOTS, kernels.GROUP)
         self.present = np.zeros((FEWEST_SLOTS, lanes), HISTOGRAM)
         self.retired, self.past = np.zeros(0, kernels.RETIRED), np.zeros((0, lanes), HISTOGRAM)
-        self.spans = np.zeros(0, SPAN)
-        self.polls, self.counts = np.zeros(lanes, kernels.POLL), np.zeros(1, kernels.COUNTS)
+        self.polls, self.novelty = np.zeros(lanes, kernels.POLL), np.zeros(lanes, NOVELTY)
+        self.counts = np.zeros(1, kernels.COUNTS)
+        self.counts["doubts"] = FIRST_DOUBTS
+
+    @property
+    def size(self) -> int:
+        """The number of groups."""
+        return int(self.counts["groups"][0])
 
     @property
     def suspected(self) -> int:
         """The last serial at which some group was half way to a change."""
-        return self.counts.item(0)[3]
+        return int(self.counts["suspected"][0])
 
     # All groups together
 
-    def poll(
-        self, keys: np.ndarray, values: np.ndarray, serials: np.ndarray
-    ) -> tuple[int, int, int] | None:
-        """The row, lane and first serial at which this world ends, or returns if it had ended."""
+    def poll(self, keys: np.ndarray, values: np.ndarray, serials: np.ndarray) -> Alarm | None:
+        """Whether these rows show that this world has ended or, if it had, that it is back."""
         arrays = self.table, self.groups, self.present, self.polls
-        quorum = int(QUORUM * self.counts.item(0)[0])
+        quorum = int(self.size * (QUORUM if self.left_in < 0 else QUORUM_TO_RETURN))
         found = kernels.poll_groups(*arrays, keys, values, serials, self.left_in, quorum)
         if found < 0:
             return None
         row, lane = divmod(found, len(self.polls))
-        began, leads = int(self.polls["began"][lane]), self.polls["lead"].copy()
+        leads = self.polls["lead"].copy()
         self.polls["lead"] = 0
-        return None if _excused(leads, lane) else (row, lane, began)
+        return None if _excused(leads, lane) else Alarm(int(self.polls["began"][lane]), row, lane)
 
-    def leave(self, began: int, lane: int) -> None:
-        """Unlearn the rows from `began` on, which were of another world."""
-        self.left_in = lane
-        for key, start, _ in self.spans[self.spans["start"] >= began][::-1].tolist():
-            slot, version = self._slot(key), self._version(key, start - 1)
+    def leave(self, alarm: Alarm) -> None:
+        """Unlearn the rows since the change began, which were of another world."""
+        self.left_in, spans = alarm.lane, self.versions.spans
+        for key, start, _ in spans[spans["start"] >= alarm.began][::-1].tolist():
+            slot, version = self._slot(key), self.versions.of(key, start - 1)
             for link in self._earlier(slot, key):
                 if self.retired["version"][link] == version:
-                    self._resume(slot, key, link, start)
-        self.spans = self.spans[self.spans["start"] < began]
-        self.present["recent"][self.present["began"] >= began] = 0
+                    self._reinstate(slot, key, link)
+        self.versions = Versions(spans[spans["start"] < alarm.began])
+        self.present["recent"][self.present["began"] >= alarm.began] = 0
+        self.present["evidence"] = 0
 
     # Single groups
 
-    def test(
-        self, keys: np.ndarray, values: np.ndarray, serials: np.ndarray
-    ) -> list[tuple[int, int, int]]:
-        """Learn from rows. Gives the row, lane and first serial of each change of a group."""
-        groups, _, doubts, _ = self.counts.item(0)
-        while 2 * (groups + len(keys)) > len(self.table) < MOST_SLOTS:
+    def test(self, keys: np.ndarray, values: np.ndarray, serials: np.ndarray) -> list[Alarm]:
+        """Learn from rows, and say which groups they show to have changed."""
+        while 2 * (self.size + len(keys)) > len(self.table) < MOST_SLOTS:
             self._grow()
-        threshold = float(np.log(np.exp(LEAST) + np.exp(MARGIN) * (doubts + len(keys) / 2)))
-        changes, start = [], 0
+        alarms: list[Alarm] = []
+        start = 0
         while True:
             arrays = self.table, self.claims, self.groups, self.present, self.retired, self.past
             rest = keys[start:], values[start:], serials[start:]
-            found = kernels.test_groups(*arrays, self.counts, *rest, threshold)
+            found = kernels.test_groups(*arrays, self.novelty, self.counts, *rest)
             if found < 0:
-                return changes
+                return alarms
             row, start = start + found, start + found + 1
-            if change := self._change(int(keys[row]), int(serials[row])):
-                changes.append((row, *change))
+            if alarm := self._change(int(keys[row]), int(serials[row]), row):
+                alarms.append(alarm)
 
-    def _change(self, key: int, now: int) -> tuple[int, int] | None:
-        """Act on the group's strongest evidence. Gives its lane and first serial."""
+    def verdicts(self, keys: np.ndarray, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.versions.verdicts(keys, serials, max(QUORUM * self.size, FEWEST_GROUPS))
+
+    def _change(self, key: int, now: int, row: int) -> Alarm | None:
+        """Give a group an earlier version if there is fair evidence for one, or else a new one."""
         slot = self._slot(key)
-        evidence = self.present["evidence"][slot]
-        lane = int(evidence.argmax())
-        for link in self._earlier(slot, key):
-            shown_in = int(self.retired["lane"][link])
-            histogram = self.past[link, shown_in]
-            if histogram["evidence"] >= evidence[lane]:
-                began = int(histogram["began"])
-                self._resume(slot, key, link, began)
-                return shown_in, began
-        if _excused(evidence, lane):
-            self.present[slot] = 0
-            return None
-        began = int(self.present["began"][slot, lane])
-        self._retire(slot, key, lane, began, version=now)
-        self.present[slot] = 0
-        return lane, began
+        present, links = self.present[slot].copy(), self._earlier(slot, key)
+        evidence, lanes = present["evidence"], self.retired["lane"][links]
+        returns = self.past[links, lanes]
+        if links and returns["evidence"].max() >= evidence.max() / 2:
+            best = returns["evidence"].argmax()
+            link, lane, began = links[best], int(lanes[best]), int(returns["began"][best])
+            version = int(self.retired["version"][link])
+            self._reinstate(slot, key, link)
+            known = present["settled"][lane].sum() >= CONVINCING
+            if known and evidence[lane] <= 0:
+                version = self.versions.merge(key, version)
+            elif known or evidence[lane] >= DOUBTFUL:
+                self._retire(slot, key, lane, present)
+        else:
+            lane, self.present[slot] = int(evidence.argmax()), 0
+            if _excused(evidence, lane):
+                return None
+            began, version = int(present["began"][lane]), now
+            self._retire(slot, key, lane, present)
+        self.versions.begin(key, began, version)
+        kinds = np.count_nonzero(present["settled"][lane])
+        if kinds == 1:  # Its second outcome was no noise after all.
+            self.novelty["found"][lane] = max(self.novelty["found"][lane] - 1, 0)
+        return Alarm(began, row, lane, bool(kinds > 1))
 
-    def _retire(self, slot: int, key: int, lane: int, began: int, version: int) -> None:
-        """Set the group's histograms aside, and give its rows from `began` on to `version`."""
-        link = int(self.counts["retired"][0]) % LOCAL_CHANGES
+    def _retire(self, slot: int, key: int, lane: int, histograms: np.ndarray) -> None:
+        """Keep the histograms of the group's present version, to be tested for a return."""
+        link = int(self.counts["retired"][0]) % REMEMBERED
         self.counts["retired"] += 1
         if link == len(self.retired):
             self.retired, self.past = _doubled(self.retired), _doubled(self.past)
-        self.retired[link] = key, self.groups["earlier"][slot], lane, self._version(key)
-        self.past[link] = self.present[slot]
+        self.retired[link] = key, self.groups["earlier"][slot], lane, self.versions.of(key)
+        self.past[link], self.groups["earlier"][slot] = histograms, link
         self.past["evidence"][link] = 0
-        self.groups["earlier"][slot] = link
-        kept = self.spans[(self.spans["key"] != key) | (self.spans["start"] < began)]
-        self.spans = np.append(kept, np.array((key, began, version), SPAN))[-LOCAL_CHANGES:]
 
-    def _resume(self, slot: int, key: int, link: int, began: int) -> None:
-        """Swap the group's histograms with retired ones."""
-        (_, _, lane, version), returned = self.retired.item(link), self.past[link].copy()
+    def _reinstate(self, slot: int, key: int, link: int) -> None:
+        """Make retired histograms the group's present ones again."""
         others = [other for other in self._earlier(slot, key) if other != link]
-        self.groups["earlier"][slot] = [*others, -1][0]
-        self.retired["earlier"][others] = [*others, -1][1:]
-        self.past["evidence"][others] = 0
-        self._retire(slot, key, lane, began, version)
-        returned["recent"] = returned["evidence"] = 0
-        self.present[slot] = returned
+        self.groups["earlier"][slot], *following = [*others, -1]
+        self.retired["earlier"][others] = following
+        self.present[slot] = self.past[link]
+        self.present["recent"][slot] = self.present["evidence"][slot] = 0
 
     def _earlier(self, slot: int, key: int) -> list[int]:
+        """Where the group's retired histograms are, the newest first."""
         links: list[int] = []
         link = self.groups["earlier"][slot] if slot >= 0 else -1
         while link >= 0 and self.retired["key"][link] == key and len(links) < kernels.EARLIER:
             links.append(int(link))
             link = self.retired["earlier"][link]
         return links
-
-    def _version(self, key: int, serial: float = np.inf) -> int:
-        versions = self.spans["version"][
-            (self.spans["key"] == key) & (self.spans["start"] <= serial)
-        ]
-        return int(versions[-1]) if len(versions) else 0
-
-    def verdicts(self, keys: np.ndarray, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows whose groups have changed, and whether each of these is out of date."""
-        spans = np.sort(self.spans, order=["key", "start"])
-        first = spans["key"].searchsorted(keys)
-        rows = np.flatnonzero(np.append(spans["key"], 0)[first] == keys)
-        first, last = first[rows], spans["key"].searchsorted(keys[rows], "right") - 1
-        # Spans are in order of group and then start, so one number can stand for both.
-        stride = max(spans["start"].max(initial=0), serials.max(initial=0)) + 1
-        order = spans["key"].searchsorted(spans["key"]) * stride + spans["start"]
-        own = order.searchsorted(first * stride + serials[rows], "right") - 1
-        return rows, np.where(own < first, 0, spans["version"][own]) != spans["version"][last]
 
     # The table
 
@@ -188,13 +186,15 @@ class World:
             setattr(self, name, grown)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        state = {name: getattr(self, name).view(np.int64).copy() for name in ARRAYS}
+        arrays = {name: getattr(self, name) for name in ARRAYS} | {"spans": self.versions.spans}
+        state = {name: array.view(np.int64).copy() for name, array in arrays.items()}
         return state | {"labels": np.array([self.name, self.left_in])}
 
     @classmethod
     def from_state(cls, state: dict[str, np.ndarray]) -> Self:
         world = cls(0, 0)
         world.name, world.left_in = state["labels"].tolist()
+        world.versions = Versions(np.array(state["spans"], np.int64).view(SPAN))
         for name, kind in ARRAYS.items():
             setattr(world, name, np.array(state[name], np.int64).view(kind))
         return world
@@ -211,5 +211,5 @@ def _doubled(array: np.ndarray) -> np.ndarray:
 
 
 def _words(array: np.ndarray) -> np.ndarray:
-    """Records as rows of integers, which NumPy copies ten times faster."""
+    """Records as rows of integers, which NumPy copies much faster."""
     return array.view(np.int64).reshape(len(array), -1)

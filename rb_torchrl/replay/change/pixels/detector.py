@@ -51,7 +51,12 @@ class PixelDetector:
             if self._untested >= BLOCK // 2 and (change := self._test()):
                 began, in_reward = change
                 changes.append((began, new.next_state.shape[1] if in_reward else -1))
-        return [self._eras.revise(earlier, stored, *min(changes))] if changes else []
+        if not changes:
+            return []
+        before = stored.decays()
+        decays = self._eras.decays(earlier, stored.serials, before, min(changes)[0])
+        rows = np.flatnonzero(decays != before)
+        return [Revision(rows, decays[rows], *min(changes))]
 
     def _targets_of(self, new: Transitions) -> np.ndarray:
         action = new.action
@@ -89,9 +94,9 @@ class PixelDetector:
         self._targets = self._targets[count:]
 
     def mark_change(self, stored: StoredRows) -> None:
-        """Start again. The stored rows then belong to no world, so nothing restores them."""
+        """Start again, and never restore the rows that are stored now."""
         self._worlds, self._serials, self._motion = [], self._serials[:0], self._motion[:0]
-        self._eras = Eras(np.array([[stored.serials.max(initial=0) + 1], [0]]))
+        self._eras = Eras.after(stored.serials)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         state = {
