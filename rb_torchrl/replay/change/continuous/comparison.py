@@ -4,7 +4,15 @@ from functools import cached_property
 
 import numpy as np
 
-from rb_torchrl.replay.change.continuous.model import TOLERANCE, Scale, features, places, ridge
+from rb_torchrl.replay.change.continuous.model import (
+    TOLERANCE,
+    Scale,
+    features,
+    goal_variables,
+    places,
+    ridge,
+    rise,
+)
 from rb_torchrl.replay.change.continuous.region import contains, enclose
 from rb_torchrl.replay.change.continuous.samples import evenly, join, take, thin
 from rb_torchrl.replay.change.continuous.two_worlds import MARGIN, Verdict, pooled, weigh, whitener
@@ -38,9 +46,8 @@ def _neighbours(new: np.ndarray, old: np.ndarray, count: int) -> np.ndarray:
 def _testable(new: Transitions, old: Transitions) -> np.ndarray:
     """Which outcomes can be told apart from the effect of a goal that was not seen before."""
     both, moving = join(new, old), new.next_state.shape[1]
-    held = np.ones(new.state.shape[1], bool)  # A goal is whatever no step moves.
-    held[:moving] = (both.state[:, :moving] == both.next_state).all(0)
-    goals = (both.state[:, held] * np.sqrt(2.0 + np.flatnonzero(held))).sum(1)
+    held = goal_variables(both)
+    goals = (both.state[:, held] * np.sqrt(2.0 + held)).sum(1)
     here, there = (np.unique(part) for part in np.split(goals, [len(new.row)]))
     testable = np.ones(moving + new.reward.shape[1], bool)
     if len(here) < GOALS and not np.isin(here, there).all():
@@ -118,6 +125,7 @@ class Comparison:
     def _old_model(self) -> np.ndarray:
         return ridge(features(self.old_x), self.old_y)
 
+    @cached_property
     def _surprises(self) -> tuple[np.ndarray, np.ndarray]:
         """How far each new row is from what the old predict, and the same for some old rows."""
         old = self.old_y - features(self.old_x) @ self._old_model
@@ -136,7 +144,7 @@ class Comparison:
         overall = self.test(None)
         if overall is None or len(self.new_x) < 4 * FEWEST:
             return overall, None
-        surprises, usual = self._surprises()
+        surprises, usual = self._surprises
         limit = 4 * abs(usual).mean(0) + 2 * TOLERANCE
         odd = abs(surprises) > limit
         excess = (odd.mean(0) + 0.01) / ((abs(usual) > limit).mean(0) + 0.01)
@@ -173,6 +181,12 @@ class Comparison:
             return False
         rest = self._test(~new, ~old, TOLERANCE / 4)
         return rest is not None and rest.gain[column] - rest.doubt[column] < MARGIN
+
+    def late_start(self, column: int, region: np.ndarray | None) -> int | None:
+        """The serial at which a change begins, if that is well after the first of the new rows."""
+        inside = self._within(region)[0]
+        at, score = rise(np.log(self._surprises[0][inside, column] ** 2 + TOLERANCE**2))
+        return int(self.new.serial[inside][at]) if score > 5 and 4 * at > inside.sum() else None
 
     def onset(self, rows: Transitions, column: int, region: np.ndarray | None) -> int | None:
         """The serial from which some rows, oldest first, are more like the new than the old."""

@@ -5,9 +5,9 @@ from typing import ClassVar, Self
 import numpy as np
 
 from rb_torchrl.replay.change.continuous.comparison import FEWEST, MOST, Comparison
-from rb_torchrl.replay.change.continuous.fades import Fade, Fades, within, without
-from rb_torchrl.replay.change.continuous.model import TOLERANCE, Scale, places
-from rb_torchrl.replay.change.continuous.region import contains
+from rb_torchrl.replay.change.continuous.fades import Fade, Fades, depth, within, without
+from rb_torchrl.replay.change.continuous.model import Scale
+from rb_torchrl.replay.change.continuous.review import Review
 from rb_torchrl.replay.change.continuous.samples import (
     POOL,
     RECENT,
@@ -18,31 +18,21 @@ from rb_torchrl.replay.change.continuous.samples import (
     join,
     narrow,
     take,
-    thin,
     widen,
 )
 from rb_torchrl.replay.change.continuous.screen import Screen
+from rb_torchrl.replay.change.continuous.threads import one_thread
 from rb_torchrl.replay.change.continuous.two_worlds import Verdict
 from rb_torchrl.replay.change.interface import Revision, StoredRows, Transitions
 
 LARGEST_BLOCK = 256
-# Fully faded rows together weigh as much as this many new ones, so no one row fills a batch.
-LEFT = 24
-# Rows are fully faded once their outcomes are wrong by this share of the outcomes' spread.
-FULL_MISS = 0.4
 # The most transitions between two audits. This bounds their cost in a steady world.
 LONGEST_WAIT = 65_536
 
 
 def _fewest(rows: Transitions) -> int:
-    """How many rows a test needs. With fewer rows than causes, a model can be made to fit anything."""
+    """How many rows a test needs. With fewer rows than causes, a model can fit anything."""
     return min(max(rows.state.shape[1] + rows.action.shape[1], FEWEST + 2), MOST)
-
-
-def _depth(verdict: Verdict, rows: int) -> float:
-    """The decay for some rows, which is less if they are only slightly wrong."""
-    full = max(np.log(max(rows, 1) / LEFT), 4.0)
-    return float(full * min(verdict.miss[verdict.proven].max() / FULL_MISS, 1) ** 2)
 
 
 class ModelDetector:
@@ -72,7 +62,7 @@ class ModelDetector:
         self._since = serial  # The first serial of the present world.
         self._age = age  # The transitions seen in it. The times below are ages too.
         self._refit_at, self._audit_at = 2 * FEWEST, max(2 * age, 4 * FEWEST)
-        self._audited = 0  # When the last audit compared rows.
+        self._audited = 0  # When an audit last compared rows; 0 if the next is to be a wide one.
         self._screen: Screen | None = None
         self._suspect = 0  # The serial at which a change may have begun, if one is suspected.
         self._examine_at = 0
@@ -88,7 +78,7 @@ class ModelDetector:
         if not self._history.counts[0]:
             self._fades.first = int(view.serials[view.decays > 0].max(initial=0)) + 1
         blocks, watched = -(-count // LARGEST_BLOCK), narrow(new)
-        with np.errstate(all="ignore"):  # Huge values overflow, and are then clipped.
+        with one_thread(), np.errstate(all="ignore"):  # Huge values overflow, and are then clipped.
             for i in range(blocks):
                 part = slice(i * count // blocks, (i + 1) * count // blocks)
                 self._see(take(watched, part), view, last=i == blocks - 1)
@@ -142,16 +132,16 @@ class ModelDetector:
         rows = view.latest(self._suspect)
         count = self._history.transitions_in(len(rows))
         old = view.read(self._trusted(view, 0, self._suspect), POOL)
-        comparison = Comparison(view.read(rows, RECENT), old)
+        comparison = Comparison(view.read(rows, WINDOW), old)
         verdict, region = comparison.search()
         if verdict and verdict.changed:
             around = view.read(view.latest(self._since)[-3 * len(rows) :], RECENT)
             began = comparison.onset(around, verdict.column, region) or self._suspect
             self._change(view, comparison, verdict, region, began)
             return
-        # A small region needs many rows before enough of them fall inside it.
-        unsettled = verdict is None or not verdict.quiet
-        if unsettled and 0 < count < (WINDOW if region is None else RECENT // 2):
+        if region is not None or count < MOST:
+            self._plan_wide_audit()
+        if 0 < count < WINDOW and not (verdict and verdict.quiet):
             self._examine_at = self._age + max(count, FEWEST)
         else:
             self._suspect, self._refit_at = 0, self._age  # The screen was misled by new states.
@@ -160,31 +150,38 @@ class ModelDetector:
     def _audit(self, view: View) -> None:
         """Compare the newest rows with the older half of the trusted ones, and with the faded."""
         self._audit_at = self._age + min(self._age, max(WINDOW, self._age // 8), LONGEST_WAIT)
-        rows = view.latest(self._since)
-        count = min(self._history.rows_for(min(self._age // 2, WINDOW)), len(view.serials) // 2)
-        new = view.read(rows[len(rows) - min(count, len(rows)) :], WINDOW)
-        if len(new.row) < _fewest(new):
-            return
         if self._audit_can_wait(view):
             return
+        wide = not self._audited
+        count = min(self._age // 2, 2 * WINDOW if wide else WINDOW)
+        newest = min(self._history.rows_for(count), len(view.serials) // 2)
+        new = view.read(view.latest(self._since)[-max(newest, 1) :], count)
         self._audited = self._age
+        if len(new.row) < _fewest(new):
+            return
         rows = self._trusted(view, 0, int(new.serial[0]))
         serials = view.serials[rows]
         middle = (max(self._since, serials.min(initial=new.serial[0])) + new.serial[-1]) // 2
         comparison = Comparison(new, view.read(rows[serials < middle], POOL))
         verdict, region = comparison.search()
-        if verdict and verdict.changed:
-            if self._screen and self._screen.evidence[verdict.column] > 1 and not self._suspect:
-                # The change is so recent that the newest rows hold both worlds.
-                self._raise_suspicion(view, self._screen, verdict.column)
-                self._audit_at, self._screen.evidence[:] = self._age + len(new.row), 0
-                return
+        # These old rows may come from a far worse policy, which seldom earned a sparse reward.
+        verdict = verdict and verdict._replace(excused=2 * verdict.excused)
+        if not (verdict and verdict.changed):
+            if region is not None and not wide:
+                self._plan_wide_audit()
+            self._review(view, new, thorough=True)
+        elif began := comparison.late_start(verdict.column, region):
+            # The newest rows hold both worlds, which blurs the verdict.
+            self._suspect = began
+            self._examine(view)
+        else:
             began = comparison.onset(join(view.read(rows, RECENT), new), verdict.column, region)
             self._change(view, comparison, verdict, region, began or int(middle))
-            return
-        if region is not None and not self._suspect:
-            self._suspect, self._examine_at = int(new.serial[0]), self._age + len(new.row)
-        self._review(view, new, thorough=True)
+
+    def _plan_wide_audit(self) -> None:
+        """A change in a small region shows only once many rows have come since it began."""
+        if self._audited and self._age > 4 * WINDOW:
+            self._audit_at, self._audited = self._age + 2 * WINDOW, 0
 
     def _audit_can_wait(self, view: View) -> bool:
         """Whether nothing is faded, an audit was made not long ago, and old rows look like new."""
@@ -194,7 +191,7 @@ class ModelDetector:
         rows = take(rows, rows.serial >= self._since)
         return (
             len(rows.row) >= WINDOW // 2
-            and self._age > 4 * RECENT
+            and self._age > LONGEST_WAIT // 2
             and self._screen.finds_ordinary(rows)
         )
 
@@ -207,128 +204,42 @@ class ModelDetector:
         began: int,
     ) -> None:
         """Fade the trusted rows from before a change, and restore any that it has made right."""
-        spans, column = self._fades.unfaded(1, began), verdict.column
-        decay = _depth(verdict, int(within(spans, view.serials).sum()))
-        new = take(comparison.new, comparison.new.serial >= began)
-        if self._has_only_left(view, new):
+        fades, new = self._fades, comparison.new
+        new = take(new, new.serial >= min(began, new.serial[-1]))
+        review, spans = Review(view, fades, new), fades.unfaded(1, began)
+        if review.has_only_left():
             self._suspect = 0
+            fades.apply(view)
             return
-        self._start_world(began, len(new.row))
-        for fade in self._fades.standing.copy():
-            if self._reconsider(view, fade, new, just_changed=True) and (
-                fade.region is None or region is not None
-            ):
+        decay = depth(verdict, int(within(spans, view.serials).sum()))
+        restored = [
+            fade for fade in fades.standing.copy() if review.restores(fade, just_changed=True)
+        ]
+        if region is None and restored and all(fade.region is not None for fade in restored):
+            region = restored[-1].region  # A local change has been reversed.
+        for fade in restored:
+            if fade.region is None or region is not None:
                 spans = without(spans, fade.spans)
-        self._fades.add(Fade(spans, began, decay, column, region))
-        self._fades.apply(view, began, column)
-
-    def _has_only_left(self, view: View, new: Transitions) -> bool:
-        """Whether the agent has walked out of a change that seemed to be everywhere.
-
-        If so, the fade shrinks to the region that it was in.
-        """
-        fade = self._fades.standing[-1] if self._fades.standing else None
-        if not (fade and fade.region is None and fade.began == self._since and len(new.row)):
-            return False
-        inside = view.read(view.between(fade.began, int(new.serial[0])), max(len(new.row), MOST))
-        old = view.read(np.flatnonzero(within(fade.spans, view.serials)), POOL)
-        verdict, region = Comparison(join(inside, new), old).search()
-        if region is None or not (verdict and verdict.changed):
-            return False
-        # Given many variables, a tree can part any two stretches of a run.
-        simple = np.isfinite(region).any((0, 1)).sum() <= 2
-        if not simple or contains(region, places(new)).mean() > 0.05:
-            return False
-        fade.region = region
-        self._fades.apply(view)
-        return True
+        fades.add(Fade(spans, began, decay, verdict.column, region))
+        fades.apply(view, began, verdict.column)
+        self._start_world(began, len(new.row))
 
     def _review(self, view: View, new: Transitions, thorough: bool) -> None:
-        """Test fades against new rows: always the newest fade, and one other in turn."""
-        standing = self._fades.standing
-        if not standing:
+        """Test fades against new rows: always the latest, and one picked as if by lot."""
+        fades = self._fades
+        if not (fades.standing and len(new.row)):
             return
-        before = [(fade.decay, id(fade.region)) for fade in standing]
-        chosen = {len(standing) - 1, int(self._history.counts[1]) * 7919 % 104_729 % len(standing)}
-        for fade in [standing[i] for i in sorted(chosen, reverse=True)]:
-            if self._reconsider(view, fade, new, thorough=thorough):
-                self._fades.apply(view, self._came_back(view, fade, new), fade.column)
+        review = Review(view, fades, new)
+        other = np.random.default_rng(review.last).integers(len(fades.standing))
+        for fade in dict.fromkeys([fades.standing[-1], fades.standing[other]]):
+            if review.restores(fade, thorough=thorough):
+                if interlude := review.interlude(fade):
+                    fades.add(interlude)
+                    self._start_world(interlude.began, len(new.row))
+                fades.apply(view, interlude.began if interlude else review.first, fade.column)
                 return
-        if before != [(fade.decay, id(fade.region)) for fade in standing]:
-            self._fades.apply(view)
-
-    def _reconsider(
-        self,
-        view: View,
-        fade: Fade,
-        new: Transitions,
-        thorough: bool = False,
-        just_changed: bool = False,
-    ) -> bool:
-        """Deepen, reshape or withdraw a fade. Returns whether its rows are trusted again."""
-        rows = np.flatnonzero(within(fade.spans, view.serials))
-        if not len(rows):
-            self._fades.standing.remove(fade)
-            return False
-        old = view.read(rows, POOL)
-        comparison = Comparison(new, old)
-        verdict = comparison.test(fade.region)
-        if verdict is None:
-            return False
-        latest = fade.began == self._since
-        if verdict.clears(fade.column) and (
-            just_changed or self._is_right_again(view, fade, comparison, verdict)
-        ):
-            if self._has_only_left(view, new):
-                return False
-            self._fades.standing.remove(fade)
-            return True
-        if verdict.changed:
-            fade.decay = max(fade.decay, _depth(verdict, len(rows)))
-            if thorough and latest:
-                # All the rows since the change show best how far it reaches.
-                since = view.read(view.between(self._since, int(new.serial[-1])), RECENT)
-                verdict, region = Comparison(since, old).search()
-                if verdict and verdict.changed:
-                    fade.region = region
-        return False
-
-    def _is_right_again(
-        self, view: View, fade: Fade, comparison: Comparison, verdict: Verdict
-    ) -> bool:
-        """Whether faded rows are right, or have just stopped conflicting as the agent moved on."""
-        new, start = comparison.new, fade.began
-        stop = start + self._history.rows_for(2 * WINDOW)
-        # An alarm was false if the rows that followed do not bear it out.
-        if not len(without(self._fades.unfaded(self._fades.first, start), fade.spans)):
-            since = view.read(view.between(start, min(stop, int(new.serial[-1]))), 2 * WINDOW)
-            again = Comparison(since, comparison.old).test(fade.region)
-            if again and again.clears(fade.column):
-                return True
-        # They must predict the new rows better than do the rows that contradicted them.
-        rivals = view.read(view.between(start, min(stop, int(new.serial[0]))), 2 * WINDOW)
-        contest = Comparison(new, rivals)
-        rival = contest.test(fade.region)
-        column = fade.column
-        if rival is None or rival.miss[column] < 2 * TOLERANCE:
-            return False
-        return comparison.in_units(verdict, column) < 0.9 * contest.in_units(rival, column)
-
-    def _came_back(self, view: View, fade: Fade, new: Transitions) -> int:
-        """A world has returned. Fade what came in between, and give the serial of its return."""
-        began = int(new.serial[0])
-        old = view.read(np.flatnonzero(within(fade.spans, view.serials)), POOL)
-        between = view.read(view.between(fade.began, began, unfaded=True), RECENT)
-        comparison = Comparison(old, between)
-        verdict = Comparison(between, old).test(fade.region)
-        if verdict and verdict.changed:
-            column, rows = verdict.column, view.between(fade.began, int(new.serial[-1]))
-            began = comparison.onset(view.read(rows, RECENT), column, fade.region) or began
-            spans = without(self._fades.unfaded(1, began), fade.spans)
-            decay = _depth(verdict, int(within(spans, view.serials).sum()))
-            self._fades.add(Fade(spans, began, decay, column, fade.region))
-            self._start_world(began, len(new.row))
-        return began
+        if review.edited:
+            fades.apply(view)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         counters = [getattr(self, name) for name in self._COUNTERS]
@@ -355,7 +266,7 @@ class ModelDetector:
             arrays, split = [screen[str(i)] for i in range(len(screen))], len(Scale._fields)
             self._screen = Screen(Scale(*arrays[:split]), *arrays[split:])
         while fade := part(f"fade{len(self._fades.standing)}"):
-            began, decay, column = (fade[k].item() for k in ("began", "decay", "column"))
+            began, decay, column = int(fade["began"]), float(fade["decay"]), int(fade["column"])
             self._fades.standing.append(
                 Fade(fade["spans"], began, decay, column, fade.get("region"))
             )

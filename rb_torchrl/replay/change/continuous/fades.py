@@ -11,11 +11,22 @@ import numpy as np
 from rb_torchrl.replay.change.continuous.model import places
 from rb_torchrl.replay.change.continuous.region import contains
 from rb_torchrl.replay.change.continuous.samples import View, narrow
+from rb_torchrl.replay.change.continuous.two_worlds import Verdict
 
+# Fully faded rows together weigh as much as this many new ones, so no one row fills a batch.
+LEFT = 8
+# Rows are fully faded once their outcomes are wrong by this share of the outcomes' spread.
+FULL_MISS = 0.4
 # The most past worlds that are kept apart. Beyond that, the two oldest count as one.
 MOST_FADES = 8
 # How many numbers are read at a time to find the rows in a region.
 NUMBERS_READ = 2**20
+
+
+def depth(verdict: Verdict, rows: int) -> float:
+    """The decay for some contradicted rows, which is less if they are only slightly wrong."""
+    full = max(np.log(max(rows, 1) / LEFT), 4.0)  # However few they are, they fade fifty-fold.
+    return float(full * min(verdict.miss[verdict.proven].max() / FULL_MISS, 1) ** 2)
 
 
 def within(spans: np.ndarray, serials: np.ndarray) -> np.ndarray:
@@ -51,9 +62,7 @@ class Fades:
 
     def __init__(self) -> None:
         self.standing: list[Fade] = []
-        self.first = (
-            0  # Rows before this serial may have been faded by others, and are not restored.
-        )
+        self.first = 0  # Rows before this serial may be faded by others, and are never restored.
         self.cursor = -1  # The next row to be checked against the regions, if any is.
 
     def unfaded(self, start: int, stop: int) -> np.ndarray:

@@ -72,7 +72,7 @@ class History:
     def admit(self, new: Transitions) -> Transitions:
         """Note some new transitions, and return those that can be judged."""
         rows = 1 + np.count_nonzero(new.serial[1:] != new.serial[:-1])
-        self.counts += rows, len(new.row), np.count_nonzero(new.ended)
+        self.counts += np.array([rows, len(new.row), np.count_nonzero(new.ended)])
         several = rows < len(new.row)
         new = self.without_ends(self._without_resets(new))
         added = np.array([new.row, new.serial])

@@ -1,17 +1,21 @@
 """A cheap watch over every new row. It only raises suspicions, so it may be wrong often."""
 
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from rb_torchrl.replay.change.continuous.model import TOLERANCE, Scale, features, ridge
+from rb_torchrl.replay.change.continuous.model import TOLERANCE, Scale, features, ridge, rise
 from rb_torchrl.replay.change.continuous.samples import thin
 from rb_torchrl.replay.change.interface import Transitions
 
-# A CUSUM (Page, 1954) in standard deviations, which noise sets off once in thousands of blocks.
-SLACK, THRESHOLD = 1.0, 4.0
+# A CUSUM (Page, 1954) in standard deviations. Its threshold grows with the log of the number of
+# outcomes, so that noise sets it off about once in a few hundred blocks at any width.
+SLACK, THRESHOLD = 1.0, 2.5
 # The usual error is that of about this many blocks.
-MEMORY = 16
+MEMORY = 24
+# It is taken to vary at least this much, or a run of calm blocks would leave the screen jumpy.
+LEAST_SPREAD = 0.04
 
 
 class Screen(NamedTuple):
@@ -64,21 +68,19 @@ class Screen(NamedTuple):
             mean[:], variance[:] = error, 4 / len(rows.row)
         excess = error - mean
         self.began[self.evidence == 0] = rows.serial[0]
-        steps = excess / np.sqrt(variance + (TOLERANCE / 4) ** 2) - SLACK
+        steps = excess / np.sqrt(variance + LEAST_SPREAD**2) - SLACK
         np.maximum(self.evidence + steps, 0, out=self.evidence)
         self.blocks[...] += 1
         rate = 1 / min(int(self.blocks) + 1, MEMORY)
         mean += rate * excess
-        variance += rate * (np.minimum(excess**2, THRESHOLD**2 * variance + 1e-3) - variance)
+        # A change must not hide itself by making large errors look usual.
+        variance += rate * (np.minimum(excess**2, 16 * variance + 1e-3) - variance)
         column = int(self.evidence.argmax())
-        if self.evidence[column] < THRESHOLD:
+        if self.evidence[column] < THRESHOLD + math.log(len(error)):
             return None
         self.evidence[:] = 0
         return column
 
     def onset(self, rows: Transitions, column: int) -> int:
         """The serial from which the errors of some rows, oldest first, are larger than before."""
-        errors = np.log(self._squares(rows)[column], dtype=np.float64)
-        before = np.arange(1, len(errors))
-        shortfall = np.cumsum(errors.mean() - errors)[:-1]
-        return int(rows.serial[1 + np.argmax(shortfall / np.sqrt(before * before[::-1]))])
+        return int(rows.serial[rise(np.log(self._squares(rows)[column]))[0]])

@@ -1,0 +1,112 @@
+"""Testing faded rows against new ones, so that a fade can be deepened, narrowed or taken back."""
+
+import numpy as np
+
+from rb_torchrl.replay.change.continuous.comparison import MOST, Comparison
+from rb_torchrl.replay.change.continuous.fades import Fade, Fades, depth, within, without
+from rb_torchrl.replay.change.continuous.model import TOLERANCE, places
+from rb_torchrl.replay.change.continuous.region import contains
+from rb_torchrl.replay.change.continuous.samples import POOL, RECENT, WINDOW, View, join
+from rb_torchrl.replay.change.continuous.two_worlds import Verdict
+from rb_torchrl.replay.change.interface import Transitions
+
+# Faded rows are restored if their error on new rows is this share of their successors', or less.
+BETTER = 0.6
+
+
+class Review:
+    """Some new rows, and the fades that they bear on. It edits the fades, but not the decays."""
+
+    def __init__(self, view: View, fades: Fades, new: Transitions) -> None:
+        self.view, self.fades, self.new = view, fades, new
+        self.first, self.last = int(new.serial[0]), int(new.serial[-1])
+        self.edited = False
+
+    def _rows_of(self, fade: Fade) -> np.ndarray:
+        return np.flatnonzero(within(fade.spans, self.view.serials))
+
+    def _read(self, start: int, stop: int, most: int = RECENT) -> Transitions:
+        return self.view.read(self.view.between(start, stop), most)
+
+    def restores(self, fade: Fade, just_changed: bool = False, thorough: bool = False) -> bool:
+        """Deepen, reshape or withdraw a fade. Returns whether its rows are trusted again."""
+        rows = self._rows_of(fade)
+        if not len(rows):
+            self.fades.standing.remove(fade)
+            return False
+        comparison = Comparison(self.new, self.view.read(rows, POOL))
+        verdict = comparison.test(fade.region)
+        if verdict and verdict.clears(fade.column):
+            if just_changed or (
+                (self._was_false(fade, comparison.old) or self._wins(fade, comparison, verdict))
+                and not self.has_only_left()
+            ):
+                self.fades.standing.remove(fade)
+                return True
+        elif verdict and verdict.changed and depth(verdict, len(rows)) > fade.decay:
+            fade.decay, self.edited = depth(verdict, len(rows)), True
+        if thorough and fade is self.fades.standing[-1]:
+            self._redraw(fade, comparison.old)
+        return False
+
+    def _redraw(self, fade: Fade, old: Transitions) -> None:
+        """Draw a fade's region again, from all the rows since its change."""
+        settled = self.last - fade.began > self.view.history.rows_for(2 * RECENT)
+        if fade.region is None and settled:
+            return
+        verdict, region = Comparison(self._read(fade.began, self.last), old).search()
+        if verdict and verdict.changed and region is not fade.region:
+            fade.region, self.edited = region, True
+
+    def _was_false(self, fade: Fade, old: Transitions) -> bool:
+        """Whether the rows that followed an alarm fail to bear it out."""
+        if len(without(self.fades.unfaded(self.fades.first, fade.began), fade.spans)):
+            return False  # Older rows that are trusted bear it out.
+        stop = min(fade.began + self.view.history.rows_for(2 * WINDOW), self.last)
+        verdict = Comparison(self._read(fade.began, stop), old).test(fade.region)
+        return verdict is not None and verdict.clears(fade.column)
+
+    def _wins(self, fade: Fade, comparison: Comparison, verdict: Verdict) -> bool:
+        """Whether faded rows predict the new ones better than do those that contradicted them.
+
+        Lack of conflict is not enough: it also comes from the agent moving to other states.
+        """
+        stop = min(fade.began + self.view.history.rows_for(2 * WINDOW), self.first)
+        contest, column = Comparison(self.new, self._read(fade.began, stop)), fade.column
+        rival = contest.test(fade.region) if len(contest.old.row) >= MOST else None
+        if rival is None or rival.miss[column] < 2 * TOLERANCE:
+            return False
+        return comparison.in_units(verdict, column) < BETTER * contest.in_units(rival, column)
+
+    def has_only_left(self) -> bool:
+        """Whether the agent has walked out of the latest change, which had seemed to be everywhere.
+
+        If so, the fade shrinks to the region that the agent was in.
+        """
+        if not self.fades.standing or (fade := self.fades.standing[-1]).region is not None:
+            return False
+        inside = self._read(fade.began, self.first, max(len(self.new.row), MOST))
+        old = self.view.read(self._rows_of(fade), POOL)
+        verdict, region = Comparison(join(inside, self.new), old).search()
+        if region is None or not (verdict and verdict.changed):
+            return False
+        # Given many variables, a tree can part any two stretches of a run.
+        simple = np.isfinite(region).any((0, 1)).sum() <= 2
+        if not simple or contains(region, places(self.new)).mean() > 0.05:
+            return False
+        fade.region, self.edited = region, True
+        return True
+
+    def interlude(self, restored: Fade) -> Fade | None:
+        """A fade for the rows that came between a world and its return, if they contradict it."""
+        view = self.view
+        old = view.read(self._rows_of(restored), POOL)
+        between = view.read(view.between(restored.began, self.first, unfaded=True), RECENT)
+        verdict = Comparison(between, old).test(restored.region)
+        if not (verdict and verdict.changed):
+            return None
+        since, column = self._read(restored.began, self.last), verdict.column
+        began = Comparison(old, between).onset(since, column, restored.region) or self.first
+        spans = without(self.fades.unfaded(1, began), restored.spans)
+        decay = depth(verdict, int(within(spans, view.serials).sum()))
+        return Fade(spans, began, decay, column, restored.region)
