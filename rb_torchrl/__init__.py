@@ -5,9 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rb_torchrl.agent import SarsaModule
-    from rb_torchrl.replay import RecencyPrioritizedSampler, RecencyReplayBuffer, RecencyWriter
+    from rb_torchrl.replay import (
+        RecencyPrioritizedSampler,
+        RecencyPrioritizedSliceSampler,
+        RecencyReplayBuffer,
+        RecencyWriter,
+    )
 
-__all__ = ["RecencyPrioritizedSampler", "RecencyReplayBuffer", "RecencyWriter", "SarsaModule"]
+__all__ = [
+    "RecencyPrioritizedSampler",
+    "RecencyPrioritizedSliceSampler",
+    "RecencyReplayBuffer",
+    "RecencyWriter",
+    "SarsaModule",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -158,8 +158,9 @@ class RecencyReplayBuffer(private.BufferBase):
         threads, processes = self.locks()
         with threads, processes:
             index, info = sampler.sample(storage, batch_size)
-            info["write_stamp"], info["index"] = index.write_stamp, index
-            return self._copier.gather(info), info
+            slots = index if type(index) is Tensor else index[0]
+            info["write_stamp"], info["index"] = slots.write_stamp, index
+            return self._copier.gather(info if slots is index else {"index": slots}), info
 
     def draw(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
         """One batch and its info, for TorchRL's `sample` and its prefetching threads."""
@@ -208,7 +209,9 @@ class RecencyReplayBuffer(private.BufferBase):
     def update_priority(self, index: Any, priority: Any) -> None:
         if under_compile():
             return eagerly(self.update_priority, index, priority)
-        stamps = getattr(index, "write_stamp", None)
+        stamps = getattr(
+            index[0] if isinstance(index, tuple) and index else index, "write_stamp", None
+        )
         if stamps is None and self.parts()[0].ndim > 1:
             return super().update_priority(index, priority)
         return self._set_priorities(index, priority, stamps)

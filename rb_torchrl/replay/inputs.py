@@ -17,11 +17,11 @@ FLOATS = (torch.float32, torch.float64)
 PerRun = float | Sequence[float]
 
 
-def capacity(value: Any) -> int:
+def count(name: str, value: Any) -> int:
     whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if not whole or not 1 <= int(value) <= LARGEST_CAPACITY:
         raise ValueError(
-            f"max_capacity must be a whole number from 1 to {LARGEST_CAPACITY:,}, got {value!r}"
+            f"{name} must be a whole number from 1 to {LARGEST_CAPACITY:,}, got {value!r}"
         )
     return int(value)
 
@@ -35,7 +35,7 @@ def keys(name: str, value: Sequence[NestedKey] | None) -> list[NestedKey] | None
     if value is None:
         return None
     given = [value] if isinstance(value, str) else value
-    found = [unravel_key(tuple(key) if isinstance(key, list) else key) for key in given]
+    found = [unravel_key(key if isinstance(key, str | tuple) else tuple(key)) for key in given]
     if not found or not all(found):
         raise ValueError(f"{name} must be None or a list of keys, got {value!r}")
     return found

@@ -21,6 +21,7 @@ from torchrl.data import (
     LazyMemmapStorage,
     LazyTensorStorage,
     PrioritizedSampler,
+    PrioritizedSliceSampler,
     RoundRobinWriter,
     TensorDictReplayBuffer,
     TensorStorage,
@@ -108,7 +109,9 @@ def finished_writes(storage: Any) -> int:
 
 def last_written(storage: Any) -> int | None:
     """The position, in the first dimension, at which the latest write ended."""
-    return storage._last_cursor_index
+    if storage._compilable:
+        return storage._last_cursor_index
+    return None if (last := storage._last_cursor_index_value._obj.value) < 0 else last
 
 
 def note_write(storage: TensorStorage, index: int | Tensor, last: int, rows: int) -> None:
@@ -121,6 +124,12 @@ def note_write(storage: TensorStorage, index: int | Tensor, last: int, rows: int
         storage._len_value._obj.value, storage._last_cursor_index_value._obj.value = rows, last
         storage._mutation_revision_value._obj.value += 1
     storage._last_cursor = index
+
+
+def resume_after(storage: Any, writer: Any) -> None:
+    """Loading rows looks like a write to the last slot. Put the mark back behind the cursor."""
+    if isinstance(storage, TensorStorage) and (cursor := cursor_of(writer)):
+        storage._set_last_cursor(cursor - 1)
 
 
 def empty(storage: Any) -> None:
@@ -158,6 +167,18 @@ def writer_of(buffer: Any) -> Any:
 
 def generator_of(buffer: Any) -> torch.Generator | None:
     return getattr(buffer, "_rng", None)
+
+
+def sample_unit_of(buffer: Any) -> Any:
+    return buffer._sample_unit
+
+
+def transforms_of(buffer: Any) -> Any:
+    """Its transforms, as a module, or None if it has none."""
+    transform = getattr(buffer, "_transform", None)
+    return (
+        transform if transform is not None and transform._modules["transforms"]._modules else None
+    )
 
 
 def stores_index(buffer: Any) -> bool:
@@ -212,6 +233,16 @@ class SamplerBase(PrioritizedSampler):
     def attributes(self) -> dict[str, Any]:
         """For pickling. The buffer saves the generator, and hands it back."""
         return vars(self) | {"_rng": None}
+
+
+class SliceSamplerBase(SamplerBase, PrioritizedSliceSampler):
+    """For TorchRL's isinstance checks, and what its ensembles ask of a slice sampler."""
+
+    def _sampleable_count(self, storage: Any, batch_size: int) -> int:
+        return self.count_starts(storage, batch_size)
+
+    def _end_stream(self, index: Tensor, *, storage: Any) -> None:
+        self.reread_episodes(index, storage)
 
 
 class WriterBase(RoundRobinWriter):
@@ -287,7 +318,7 @@ class BufferBase(TensorDictReplayBuffer):
         return self._sample_unit is None
 
     def has_transforms(self) -> bool:
-        return bool(self._transform._modules["transforms"]._modules)
+        return transforms_of(self) is not None
 
     def only_gathers(self) -> bool:
         """Whether nothing is done to a batch once its rows have been gathered."""

@@ -224,8 +224,9 @@ def test_torchrls_loss_applies_the_weights_once(kind):
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.parametrize("value", [math.nan, math.inf, -0.1, "0.5", None, [0.1, -1]])
 def test_a_bad_setting_is_refused_by_name(name, value):
-    with pytest.raises(ValueError, match=name):
-        RecencyPrioritizedSampler(8, **{"alpha": ALPHA, "beta": BETA, name: value})
+    if (name, value) != ("eps", None):  # Which TorchRL's Hydra configs give for the default.
+        with pytest.raises(ValueError, match=name):
+            RecencyPrioritizedSampler(8, **{"alpha": ALPHA, "beta": BETA, name: value})
     buffer, _ = filled()
     before = observed(buffer), repr(buffer.sampler)
     with pytest.raises(ValueError, match=name):

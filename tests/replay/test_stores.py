@@ -84,12 +84,14 @@ class Machine(RuleBasedStateMachine):
         self.store = self.make_store(capacity, within, **self.rule)
         self.capacity, self.groups, self.within = capacity, groups, within
         self.key, self.priority, self.count, self.decay, self.serial = np.zeros((5, capacity))
+        self.barred = np.zeros(capacity, bool)
         self.filled, self.writes, self.largest = 0, 0, 1.0
 
     def log_weights(self, faded=True):
         logs = self.rule["alpha"] * np.log(self.priority + 1e-8) - faded * self.decay
         with np.errstate(divide="ignore"):
-            return np.maximum(logs, np.log(self.rule["min_weight"]))[: self.filled]
+            logs = np.maximum(logs, np.log(self.rule["min_weight"]))
+        return np.where(self.barred, -np.inf, logs)[: self.filled]
 
     @rule(seed=st.integers(0, 999), count=st.integers(1, 40))
     def write(self, seed, count):
@@ -120,6 +122,9 @@ class Machine(RuleBasedStateMachine):
         chosen = self.log_weights(faded=self.rule["full_importance"])[slots]
         np.testing.assert_allclose(weights, np.exp(0.5 * (chosen.min() - chosen)), 1e-8, 1e-300)
         assert (weights > 0).all()
+        self.note_draws(slots)
+
+    def note_draws(self, slots):
         if self.store.grouped:
             similar = (self.key[:, None] == self.key[slots]).sum(1)
             self.count += similar
@@ -157,6 +162,20 @@ class Machine(RuleBasedStateMachine):
         rng = np.random.default_rng(seed)
         slots = np.flatnonzero(rng.random(self.capacity) < 0.7)
         self.put(slots, rng.integers(self.groups + 1, size=len(slots)))
+
+    @precondition(lambda self: self.filled)
+    @rule(seed=st.integers(0, 999))
+    def bar_all_but_some(self, seed):
+        rng = np.random.default_rng(seed)
+        self.barred[: self.filled] = rng.permutation(self.filled) >= rng.integers(self.filled) + 1
+        self.store.bar(np.arange(self.filled), self.barred[: self.filled])
+
+    @precondition(lambda self: self.filled)
+    @rule(numbers=st.lists(st.integers(0, 99), max_size=9))
+    def count_rows_as_drawn(self, numbers):
+        slots = np.array(numbers, int) % self.filled
+        self.store.count_draws(torch.tensor(slots, device=self.store.device))
+        self.note_draws(slots)
 
     @rule(back=st.integers(0, 70), count=st.integers(0, 70))
     def find_rows_by_serial(self, back, count):

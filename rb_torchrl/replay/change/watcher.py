@@ -164,8 +164,9 @@ class Watcher(Shareable):
         except BaseException:
             run.detector = None  # It may be half changed, and can be rebuilt.
             raise
-        # Handing the detector on costs as much as judging a large block.
-        progress["due"] = writes + (LARGEST_BLOCK if self.file else run.detector.block)
+        # Small blocks are not worth their cost late in a long run, or where processes take turns.
+        patient = self.file or writes > ALL_JUDGED
+        progress["due"] = writes + (LARGEST_BLOCK if patient else run.detector.block)
         self.replace_runs(runs)
 
     @staticmethod

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import MemoryMappedTensor, TensorDict
+from tensordict import MemoryMappedTensor, NestedKey, TensorDict
 from torch import Tensor
 
 from rb_torchrl.jit import kernel
@@ -170,15 +170,16 @@ class Copier:
         return True
 
 
-def put_all(data: TensorDict, info: dict[str, Tensor]) -> dict[str, Tensor]:
+def put_all(data: TensorDict, info: dict[Any, Any]) -> dict[Any, Tensor]:
     """`put` each entry of `info`, unless `gather` has. Returns the tensors that `data` holds."""
     if type(data) is TensorDict and private.entries(data).get("index") is info["index"]:
         return info
+    info = {k: torch.stack(v, -1) if isinstance(v, tuple) else v for k, v in info.items()}
     return {key: put(data, key, value) for key, value in info.items()}
 
 
-def put(data: TensorDict, key: str, value: Tensor) -> Tensor:
-    """`data[key] = value`, for one number a row. Returns the tensor that `data` now holds."""
+def put(data: TensorDict, key: NestedKey, value: Tensor) -> Tensor:
+    """`data[key] = value`, for a value that has one entry a row. Returns the tensor that `data` now holds."""
     plain = type(data) is TensorDict
     if plain and private.entries(data).get(key) is value:
         return value
@@ -189,8 +190,10 @@ def put(data: TensorDict, key: str, value: Tensor) -> Tensor:
     if data.is_locked:
         with data.unlock_():
             data.set(key, value)
-    elif plain:
+    elif plain and type(key) is str:
         private.entries(data)[key] = value
+    elif plain and len(key) == 2 and type(inner := private.entry(data, key[0])) is TensorDict:
+        return put(inner, key[1], value)
     else:
         data.set(key, value)
     return value

@@ -37,6 +37,17 @@ class Rows(NamedTuple):
     index: np.ndarray  # type: ignore[assignment]
     batch: Callable[[], Any]  # The whole rows, as the storage would return them.
 
+    def take(self, values: Tensor) -> np.ndarray:
+        """These rows' part of one field, on the host."""
+        if self.lead == 1 and values.is_cpu and values.dtype is not torch.bfloat16:
+            return values.numpy(force=values.requires_grad).take(self.index, 0)
+        if self.lead:
+            index = np.unravel_index(self.index, values.shape[: self.lead])
+            values = values[tuple(map(torch.from_numpy, index))]
+        else:
+            values = values[None]
+        return (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+
 
 # Rows that are being written: given what to select, it reads them in one or more pieces.
 NewRows = Callable[[Select], Iterable[Rows]]
@@ -65,8 +76,8 @@ def fields(data: Any, key: NestedKey, label: Any = None) -> list[Field]:
             data = private.entries(data).get(name)
         else:
             data = data.get(name, None) if is_nested(data) else None
-    if data is None:
-        return []
+        if data is None:
+            return []
     label = key if label is None else label
     if isinstance(data, Tensor):
         return [Field(label, data)]

@@ -5,12 +5,11 @@ import warnings
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import NestedKey
 
 from rb_torchrl.replay.change.interface import Transitions
 from rb_torchrl.replay.rows import reading
-from rb_torchrl.replay.rows.reading import Field, Rows
+from rb_torchrl.replay.rows.reading import Field
 from rb_torchrl.replay.rows.roles import Path, Roles, find_roles, read_columns
 from rb_torchrl.replay.stores.base import WeightStore
 
@@ -32,14 +31,6 @@ def roles_in(
             stacklevel=2,
         )
     return roles
-
-
-def _take(values: torch.Tensor, rows: Rows) -> np.ndarray:
-    if rows.lead == 1 and values.is_cpu and values.dtype is not torch.bfloat16:
-        return values.numpy(force=values.requires_grad).take(rows.index, 0)
-    index = np.unravel_index(rows.index, values.shape[: rows.lead])
-    taken = values[tuple(map(torch.from_numpy, index))]
-    return (taken.float() if taken.dtype is torch.bfloat16 else taken).numpy(force=True)
 
 
 class StoredTransitions:
@@ -74,7 +65,7 @@ class StoredTransitions:
             own = slice(start, start := start + len(piece.index))
             if [(key, values.shape[piece.lead :]) for key, values in piece.fields] == wanted:
                 usual[own] = True
-                pieces.append([_take(values, piece) for _, values in piece.fields])
+                pieces.append([piece.take(values) for _, values in piece.fields])
         entries = {}
         for number, (path, shape) in enumerate(wanted):
             parts = [piece[number] for piece in pieces] or [np.zeros((0, *shape))]

@@ -15,6 +15,7 @@ from rb_torchrl.replay import inputs
 from rb_torchrl.replay.concurrency.interrupts import whole
 from rb_torchrl.replay.inputs import FLOATS
 from rb_torchrl.replay.private import eagerly, under_compile
+from rb_torchrl.replay.samplers import sequences
 from rb_torchrl.replay.samplers.writes import WritePath
 from rb_torchrl.replay.saving import files, sampler_state
 from rb_torchrl.replay.stores.base import CPU, RULE
@@ -49,10 +50,11 @@ class BaseSampler(WritePath):
         settings: dict[str, Any],
         *,
         dtype: torch.dtype = torch.float,
-        reduction: str = "max",
+        reduction: str | None = "max",
         max_priority_within_buffer: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
+        reduction = "max" if reduction is None else reduction  # As TorchRL's Hydra configs give it.
         inputs.choice("dtype", dtype, FLOATS)
         inputs.choice("reduction", reduction, ("max", "min", "mean", "median", "sum"))
         super().__init__(max_capacity, max_priority_within_buffer, device)
@@ -133,8 +135,14 @@ class BaseSampler(WritePath):
         with self.lock:
             if not self.follow(storage) or batch_size < 1 or self.store.partitions.count > 1:
                 self._check_draw(batch_size)
-            slots, weights = self.draw(storage, self.uniforms(batch_size), not self._frozen)
-            index = slots if storage.ndim == 1 else _unravel(slots, storage.shape)
+            unit = sequences.unit_of(self.buffer(), storage)
+            count = not self._frozen
+            slots, weights = self.draw(storage, self.uniforms(batch_size), count and not unit)
+            index = slots if storage.ndim == 1 else unravel(slots, storage.shape)
+            if unit and count:
+                self.count_draws(
+                    storage, sequences.rows_around(unit, index, storage).to(self.device)
+                )
             if self.stamps_draws:
                 first: Any = slots if index is slots else index[0]
                 first.write_stamp = self.store.serials_at(slots)
@@ -143,6 +151,10 @@ class BaseSampler(WritePath):
     def draw(self, storage: Storage, uniforms: Tensor, count: bool) -> tuple[Tensor, Tensor]:
         """A slot and an importance weight for each random number."""
         return self.store.draw(self._active, uniforms, count, self.dtype)
+
+    def count_draws(self, storage: Storage, slots: Tensor) -> None:
+        """Count rows as drawn. `slots` are on the store's device."""
+        self.store.count_draws(slots)
 
     def _check_draw(self, batch_size: int) -> None:
         if not self.store.filled[self._active].all():
@@ -313,7 +325,7 @@ def _room_for(count: int) -> Tensor:
         return torch.empty(count, dtype=torch.float64, device=CPU)
 
 
-def _unravel(index: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:
+def unravel(index: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:
     """`torch.unravel_index` without its copy of the shape to the device."""
     coordinates = []
     for size in reversed(shape[1:]):

@@ -61,9 +61,9 @@ class RecencyPrioritizedSampler(BaseSampler):
         max_capacity: int,
         alpha: PerRun,
         beta: PerRun,
-        eps: float = 1e-8,
+        eps: float | None = 1e-8,
         dtype: torch.dtype = torch.float,
-        reduction: str = "max",
+        reduction: str | None = "max",
         max_priority_within_buffer: bool = False,
         device: torch.device | str | None = None,
         *,
@@ -75,6 +75,7 @@ class RecencyPrioritizedSampler(BaseSampler):
         importance: str = "priority",
     ) -> None:
         inputs.choice("importance", importance, ("priority", "full"))
+        eps = 1e-8 if eps is None else eps  # As TorchRL's Hydra configs give it.
         self.similarity, self.importance = similarity, importance
         self.in_keys = inputs.keys("in_keys", in_keys)
         self.out_keys = inputs.keys("out_keys", out_keys)
@@ -159,12 +160,17 @@ class RecencyPrioritizedSampler(BaseSampler):
         keyed = callable(self.similarity)
         return StoredTransitions(storage, self.roles, self.store, partition, keyed)
 
+    def _overlap(self, storage: Storage) -> tuple[Any, ...]:
+        """The extra argument by which the dense store counts draws under "cosine"."""
+        if self.similarity != "cosine" or not isinstance(self.store, DenseStore):
+            return ()
+        return (partial(cosine.overlap, storage, self.groups.select),)
+
     def draw(self, storage: Storage, uniforms: Tensor, count: bool) -> tuple[Tensor, Tensor]:
-        store = self.store
-        if self.similarity == "cosine" and isinstance(store, DenseStore):
-            overlap = partial(cosine.overlap, storage, self.groups.select)
-            return store.draw(self._active, uniforms, count, self.dtype, overlap)
-        return store.draw(self._active, uniforms, count, self.dtype)
+        return self.store.draw(self._active, uniforms, count, self.dtype, *self._overlap(storage))
+
+    def count_draws(self, storage: Storage, slots: Tensor) -> None:
+        self.store.count_draws(slots, *self._overlap(storage))
 
     # Changes
 

@@ -156,7 +156,7 @@ class CombinedSampler(UniformSampler):
         newest = store.partitions.slots(active, store.tally["newest"][active])
         np.copyto(shares, newest, where=np.arange(shares.shape[1]) < self.own.newest[active])
         if count:
-            store.count_draws(shares.ravel())
+            store.count_draws(slots)
         return slots, weights
 
 
@@ -255,6 +255,11 @@ class CuriousSampler(Rival):
         slots, weights = super().draw(storage, uniforms, count)
         self.weigh(slots.numpy())
         return slots, weights
+
+    @whole
+    def count_draws(self, storage: Storage, slots: Tensor) -> None:
+        super().count_draws(storage, slots)
+        self.weigh(slots.numpy(force=True))
 
     @whole
     def prioritise(self, slots: Tensor, priorities: Tensor, serials: Tensor | None) -> None:

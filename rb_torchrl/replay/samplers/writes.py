@@ -27,7 +27,7 @@ from rb_torchrl.replay.stores.dense import DenseStore
 from rb_torchrl.replay.stores.flat import FlatStore
 
 
-def _no_storage() -> None:
+def _nothing() -> None:
     return None
 
 
@@ -41,7 +41,7 @@ class WritePath(private.SamplerBase):
     def __init__(
         self, max_capacity: int, max_within_buffer: bool, device: torch.device | str | None
     ) -> None:
-        super().__init__(inputs.capacity(max_capacity))
+        super().__init__(inputs.count("max_capacity", max_capacity))
         self.max_within_buffer = bool(max_within_buffer)
         self.wanted_device = None if device is None else torch.device(device)
         # Once shared: the folder of the files that processes lock, and the buffer's lock there.
@@ -119,7 +119,8 @@ class WritePath(private.SamplerBase):
 
     def detach(self) -> None:
         """Take the rows to be those of whichever storage is seen next."""
-        self.storage: Callable[[], Storage | None] = _no_storage
+        self.storage: Callable[[], Storage | None] = _nothing
+        self.buffer: Callable[[], Any] = _nothing
         self._finished, self._one_slot = -2, np.zeros(1, np.int64)
 
     def check_size(self, storage: Storage) -> int:
@@ -136,7 +137,7 @@ class WritePath(private.SamplerBase):
     def attach(self, storage: Storage) -> None:
         """Choose the store that suits a storage, on first seeing it."""
         size, store = self.check_size(storage), self.store
-        if self.storage is not _no_storage:  # Another storage: these are other rows.
+        if self.storage is not _nothing:  # Another storage: these are other rows.
             self.clear()
             self.detach()
         device = self.wanted_device or getattr(storage, "device", None) or CPU
@@ -146,8 +147,9 @@ class WritePath(private.SamplerBase):
         if self.shared:
             self._share_storage(storage)
         self.storage = weakref.ref(storage)
-        for buffer in self._buffers():  # set_sampler does not pass the generator on.
-            if self.generator is None:
+        for buffer in self._buffers():
+            self.buffer = weakref.ref(buffer)
+            if self.generator is None:  # set_sampler does not pass it on.
                 self.generator = private.generator_of(buffer)
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
@@ -176,6 +178,8 @@ class WritePath(private.SamplerBase):
             new.tally[name] = old.tally[name]
         for partition in old.partitions:
             new.restore(partition, old.snapshot(partition))
+        if len(barred := np.flatnonzero(old.barred[0, : old.filled[0]])):
+            new.bar(barred, np.ones(len(barred), bool))
         self.store = new
 
     # Processes
@@ -243,9 +247,9 @@ class WritePath(private.SamplerBase):
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:
-            return self.share_memory_().attributes() | {"storage": None}
+            return self.share_memory_().attributes() | {"storage": None, "buffer": None}
         with self.lock:  # A copy made now, since another thread may write while it is pickled.
-            alone = dict.fromkeys(("storage", "lock", "folder", "_write_guard"))
+            alone = dict.fromkeys(("storage", "buffer", "lock", "folder", "_write_guard"))
             return self.attributes() | alone | self.copy_parts()
 
     def copy_parts(self) -> dict[str, Any]:

@@ -179,6 +179,7 @@ def unpack(buffer: Any, state: Any) -> None:
         private.empty(storage)
         if len(rows):
             storage.set(torch.arange(len(rows)), rows)
+            private.resume_after(storage, writer)
         sampler.restore(sampler_state)
         if generator is not None:
             buffer.set_rng(generator)

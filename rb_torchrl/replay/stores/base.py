@@ -84,6 +84,8 @@ class WeightStore(Shareable, ABC):
         self.rule = rule.copy()
         self.tally = zeros((len(rule),), TALLY)
         self.serial = zeros((len(rule) * capacity,), "i8")
+        # Rows that cannot be drawn, whatever their weight. Writes and restores leave this as it is.
+        self.barred = zeros((len(rule), capacity), "?")
 
     def bind(self) -> None:
         self.filled, self.writes = self.tally["filled"], self.tally["writes"]
@@ -98,6 +100,14 @@ class WeightStore(Shareable, ABC):
         self, partitions: np.ndarray, uniforms: Tensor, count: bool, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         """Slots and importance weights: an equal share of float64 `uniforms` for each partition."""
+
+    @abstractmethod
+    def count_draws(self, slots: Tensor) -> None:
+        """Count draws that the caller has made itself, of filled slots, as `draw` counts its own."""
+
+    @abstractmethod
+    def bar(self, rows: np.ndarray, barred: np.ndarray) -> None:
+        """Keep filled rows of the only partition from being drawn, or allow them again."""
 
     @abstractmethod
     def update(self, slots: Tensor, priorities: Tensor, serials: Tensor | None) -> None:
@@ -164,11 +174,13 @@ class WeightStore(Shareable, ABC):
         return rows[np.argsort(serials[rows], kind="stable")]
 
     def probabilities(self, partition: int) -> Tensor:
-        """P of each filled row of a partition."""
+        """P of each filled row of a partition. All are 0 if all are barred."""
         priority, decay = self.column("priority", partition), self.column("decay", partition)
         if not len(priority):
             return priority
-        return log_weights(priority, decay, self.rule[partition]).softmax(0)
+        barred = torch.from_numpy(self.barred[partition, : len(priority)]).to(self.device)
+        logs = log_weights(priority, decay, self.rule[partition]).masked_fill_(barred, -math.inf)
+        return logs.softmax(0).nan_to_num_()
 
     def restore_serials(self, partition: int, serials: np.ndarray) -> None:
         """The first step of every store's `restore`."""

@@ -46,9 +46,11 @@ class CompiledStore(WeightStore):
     the arrays themselves would cost more than a small batch's work.
     """
 
-    derived = (*WeightStore.derived, "places", "largest")
+    derived = (*WeightStore.derived, "places", "largest", "has_barred", "records")
     places: np.ndarray
     largest: np.ndarray  # A view of each partition's priority for a new row.
+    has_barred: np.ndarray  # A view of the flag without which kernels skip `barred`.
+    records: np.ndarray  # By partition and row, with a "priority" field.
     draw_kernel: Any
     update_kernel: Any
 
@@ -113,11 +115,18 @@ class CompiledStore(WeightStore):
         if position >= 0:
             raise bad_update(slots.numpy(), priorities.numpy(), position)
 
+    def bar(self, rows: np.ndarray, barred: np.ndarray) -> None:
+        self.barred[0, rows], self.has_barred[:] = barred, True
+        self.refresh(rows, self.records["priority"][0][rows])
+
     def refresh(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Recompute the weights of slots, by giving them the priorities that they have."""
         largest = self.largest.copy()
-        arrays = np.ascontiguousarray(slots), np.ascontiguousarray(priorities)
-        self.set_priorities(*map(torch.from_numpy, arrays))
+        slots, priorities = np.ascontiguousarray(slots, I8), np.ascontiguousarray(priorities, F8)
+        at = self.update_kernel(
+            self.places, len(slots), slots.ctypes.data, priorities.ctypes.data, False
+        )
+        assert at < 0
         self.largest[:] = largest
 
     def restore_largest(self, partition: int, saved: dict[str, np.ndarray]) -> None:

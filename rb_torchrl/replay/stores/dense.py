@@ -53,6 +53,8 @@ class DenseStore(WeightStore):
         self.count, self.offset = torch.zeros_like(self.priority), torch.zeros_like(self.priority)
         self.key = torch.zeros_like(self.priority, dtype=torch.int64)
         self.device_serial = torch.zeros_like(self.key)
+        self.device_barred = torch.zeros_like(self.key, dtype=torch.bool)
+        self.has_barred = np.zeros(1, bool)
         self.last_entry = torch.zeros_like(self.key)
         self.largest = self.priority.new_ones(len(rule))
         self.refused = torch.zeros((), dtype=torch.bool, device=device)
@@ -111,6 +113,8 @@ class DenseStore(WeightStore):
         for partition, numbers in zip(partitions.tolist(), shares, strict=True):
             rule, span = self.rule[partition], self.span(partition)
             logs = log_weights(self.priority[span], self.column("decay", partition), rule)
+            if self.has_barred[0]:
+                logs.masked_fill_(self.device_barred[span], -torch.inf)
             # Not softmax, which a GPU computes for one long row on a single multiprocessor.
             cumulative = (logs - logs.max()).exp_().cumsum_(0)
             rows = torch.searchsorted(cumulative, numbers * cumulative[-1], right=True)
@@ -122,11 +126,25 @@ class DenseStore(WeightStore):
             drawn.append(slots)
             weights.append(importance_weights(logs, rule["beta"], dtype))
             if count:
-                self.tally["draws"][partition] += len(rows)
-                self._count(rows, span, overlap)
+                self._count(partition, rows, overlap)
         return torch.cat(drawn), torch.cat(weights)
 
-    def _count(self, rows: Tensor, span: slice, overlap: Overlap | None) -> None:
+    def count_draws(self, slots: Tensor, overlap: Overlap | None = None) -> None:
+        for partition in self.partitions:
+            own = (
+                slots
+                if self.partitions.count == 1
+                else slots[self.partitions.of(slots) == partition]
+            )
+            self._count(partition, self.partitions.rows(own), overlap)
+
+    def bar(self, rows: np.ndarray, barred: np.ndarray) -> None:
+        self.barred[0, rows], self.has_barred[0] = barred, True
+        self.device_barred[self._to_device(rows)] = self._to_device(barred)
+
+    def _count(self, partition: int, rows: Tensor, overlap: Overlap | None) -> None:
+        span = self.span(partition)
+        self.tally["draws"][partition] += len(rows)
         if not self.grouped:
             self.count[span].index_add_(0, rows, self.count.new_ones(len(rows)))
             return

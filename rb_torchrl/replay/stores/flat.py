@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rb_torchrl.jit import inlined, kernel, routine
 from rb_torchrl.replay.concurrency.shared_arrays import zeros
-from rb_torchrl.replay.native.spans import F8, I8, Span, places, prefetch, span, span_of
+from rb_torchrl.replay.native.spans import F8, I8, U1, Span, places, prefetch, span, span_of
 from rb_torchrl.replay.partitions import join_slot, split_slot
 from rb_torchrl.replay.stores.base import ALL, RANGE, RULE, SMALLEST_PRIORITY, TALLY, Snapshot
 from rb_torchrl.replay.stores.compiled import CompiledStore, count_write, is_bad, priority_at
@@ -24,12 +24,18 @@ from rb_torchrl.replay.stores.compiled import CompiledStore, count_write, is_bad
 ROW = np.dtype([(name, "f8") for name in ("priority", "log_priority", "decay", "count")])
 # Level `l` begins at `starts[l]` among the sums. The last level, `depth`, is the total alone.
 HEAD = np.dtype(
-    [("scale", "f8"), ("log_floor", "f8"), ("largest", "f8"), ("depth", "i8"), ("starts", "i8", 12)]
+    [("scale", "f8"), ("log_floor", "f8"), ("largest", "f8")]
+    + [("has_barred", "i8"), ("depth", "i8"), ("starts", "i8", 12)]
 )
 # The arrays whose addresses are in `places`.
-HEADS, RULES, TALLIES, ROWS, SUMS = range(5)
+HEADS, RULES, TALLIES, ROWS, SUMS, BARRED = range(6)
 # How many rows ahead to ask for a cache line, and how many draws go down together.
 LOOKAHEAD, LANES = 16, 256
+
+
+@inlined
+def _is_barred(own: np.ndarray, head: np.record, at: int) -> bool:
+    return head.has_barred and span_of(own, BARRED, U1)[at] != 0
 
 
 @inlined
@@ -60,9 +66,10 @@ def _rescale(own: np.ndarray) -> None:
     head, rows, sums = span_of(own, HEADS, HEAD)[0], span_of(own, ROWS, ROW), span_of(own, SUMS, F8)
     filled, head.scale = span_of(own, TALLIES, TALLY)[0].filled, head.log_floor
     for row in range(filled):
-        head.scale = max(head.scale, rows[row].log_priority - rows[row].decay)
+        if not _is_barred(own, head, row):
+            head.scale = max(head.scale, rows[row].log_priority - rows[row].decay)
     for row in range(filled):
-        sums[row] = _weight(rows[row], head)
+        sums[row] = 0.0 if _is_barred(own, head, row) else _weight(rows[row], head)
     _add_up(own, span(0, 0, I8), len(sums))
 
 
@@ -83,7 +90,8 @@ def _write(places: np.ndarray, serials: np.ndarray, slots: np.ndarray) -> None:
             row = rows[at]
             row.priority, row.log_priority, row.decay, row.count = head.largest, log_priority, 0, 0
             weight = weight if count else _weight(row, head)
-            sums[at], serials[slots[start]] = weight, count_write(tally, at)
+            sums[at] = 0.0 if _is_barred(own, head, at) else weight
+            serials[slots[start]] = count_write(tally, at)
             if not count or at >> 3 != changed[count - 1] >> 3:
                 changed[count] = at
                 count += 1
@@ -117,7 +125,8 @@ def _update(places: np.ndarray, size: int, slots_at: int, priorities_at: int, si
                 row = rows[at]
                 row.priority = priority_at(priorities_at, single, start)
                 row.log_priority = rule.alpha * np.log(row.priority + eps)
-                sums[at], changed[count] = _weight(row, head), at
+                sums[at] = 0.0 if _is_barred(own, head, at) else _weight(row, head)
+                changed[count] = at
                 head.largest, count = max(head.largest, row.priority), count + 1
             start += 1
         _add_up(own, span(changed.ctypes.data, 0, I8), count)
@@ -184,6 +193,14 @@ def _draw(
         span_of(own, TALLIES, TALLY)[0].draws += share * count
 
 
+@kernel
+def _count(places: np.ndarray, size: int, slots_at: int) -> None:
+    for i in range(size):
+        at, partition = split_slot(span(slots_at, size, I8)[i], len(places))
+        span_of(places[partition], ROWS, ROW)[at].count += 1
+        span_of(places[partition], TALLIES, TALLY)[0].draws += 1
+
+
 class FlatStore(CompiledStore):
     draw_kernel, update_kernel = staticmethod(_draw), staticmethod(_update)
 
@@ -205,7 +222,9 @@ class FlatStore(CompiledStore):
     def bind(self) -> None:
         super().bind()
         records = (array[:, None] for array in (self.head, self.rule, self.tally))
-        self.places, self.largest = places(*records, self.rows, self.sums), self.head["largest"]
+        self.places = places(*records, self.rows, self.sums, self.barred)
+        self.records = self.rows
+        self.largest, self.has_barred = self.head["largest"], self.head["has_barred"]
 
     def _adopt_floor(self) -> None:
         with np.errstate(divide="ignore"):
@@ -227,9 +246,8 @@ class FlatStore(CompiledStore):
     def draws_of(self, slots: np.ndarray) -> np.ndarray:
         return self.rows["count"][self.partitions.of(slots), self.partitions.rows(slots)]
 
-    def count_draws(self, slots: np.ndarray) -> None:
-        """Count draws that the caller has made itself."""
-        np.add.at(self.rows["count"], (self.partitions.of(slots), self.partitions.rows(slots)), 1)
+    def count_draws(self, slots: Tensor) -> None:
+        _count(self.places, slots.numel(), slots.data_ptr())
 
     def set_keys(self, partition: int, rows: np.ndarray, keys: np.ndarray) -> None:
         self.key[self.span(partition)][rows] = keys

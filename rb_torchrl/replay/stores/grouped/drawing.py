@@ -13,6 +13,7 @@ from rb_torchrl.replay.stores.base import ALMOST_ONE
 from rb_torchrl.replay.stores.grouped.sums import (
     Tree,
     decay_of,
+    is_barred,
     log_priority,
     prefetch_leaf,
     refresh_group,
@@ -154,7 +155,8 @@ def _descend_with_floor(
                 row = int(min(_extra_uniform(uniforms[i], number + 2), ALMOST_ONE) * filled)
             gap = abs(log_priority(tree, row) - _row_decay(tree, row) - log_floor)
             rows[i], pending[count] = row, i
-            count += _extra_uniform(uniforms[i], number + 3) * (1 + np.exp(-gap)) > 1
+            rejected = _extra_uniform(uniforms[i], number + 3) * (1 + np.exp(-gap)) > 1
+            count += rejected or is_barred(tree, row)
         number += 4
 
 

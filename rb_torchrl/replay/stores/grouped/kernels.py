@@ -123,6 +123,14 @@ def update(places: np.ndarray, count: int, slots_at: int, priorities_at: int, si
 
 
 @kernel
+def count_draws(places: np.ndarray, rows: np.ndarray) -> None:
+    tree = tree_at(places)
+    settle(tree)
+    drawing.fade(tree, rows)
+    span_of(places, TALLIES, TALLY)[0].draws += len(rows)
+
+
+@kernel
 def ranks(places: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(out)):
         out[row] = membership.rank(tree_at(places), row)

@@ -22,7 +22,7 @@ class GroupedStore(CompiledStore):
     def __init__(self, capacity: int, rule: np.ndarray, max_within_buffer: bool) -> None:
         super().__init__(capacity, rule, max_within_buffer)
         # As attributes of their own, so that they can be shared and copied.
-        vars(self).update(trees(len(rule), capacity)._asdict())
+        vars(self).update(trees(self.barred)._asdict())
         vars(self).update(tables(len(rule), capacity)._asdict())
         self.bind()
         adopt_rule(self.tree, self.rule)
@@ -34,6 +34,8 @@ class GroupedStore(CompiledStore):
         self.table = Table(*(getattr(self, name) for name in Table._fields))
         self.places = places(*self.tree, *self.table, self.rule[:, None], self.tally[:, None])
         self.largest = self.tree.head["max_priority"][:, 0]
+        self.records = self.tree.rows
+        self.has_barred = self.tree.head["has_barred"][:, 0]
 
     def _rows(self, partition: int) -> np.ndarray:
         return self.tree.rows[partition, : self.filled[partition]]
@@ -63,6 +65,10 @@ class GroupedStore(CompiledStore):
 
     def write_rows(self, slots: np.ndarray, keys: np.ndarray | None) -> None:
         kernels.write(self.places, self.serial, slots, slots if keys is None else keys, True)
+
+    def count_draws(self, slots: Tensor) -> None:
+        for partition, own in self.partitions.split(index := slots.numpy()):
+            kernels.count_draws(self.places[partition], self.partitions.rows(index[own]))
 
     def _join_groups(self, partition: int, rows: np.ndarray, keys: np.ndarray) -> None:
         """Move rows as a write would, without counting one. Their other columns are lost."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from rb_torchrl.jit import inlined, routine
 from rb_torchrl.replay.concurrency.shared_arrays import zeros
-from rb_torchrl.replay.native.spans import I4, prefetch, span_of
+from rb_torchrl.replay.native.spans import I4, U1, prefetch, span_of
 from rb_torchrl.replay.stores.base import LARGEST_TAU, RANGE, SMALLEST_PRIORITY
 
 # Scales are multiples of this, so that most nodes share their parent's and need no exp.
@@ -33,6 +33,7 @@ TOP_MASS = np.dtype([("mass", "f8", 8)])
 TOP = np.dtype([("scale", "f8"), ("queued", "i4")])
 HEAD = np.dtype(
     [(name, "f8") for name in ("alpha", "eps", "tau", "max_priority")]
+    + [("has_barred", "i8")]
     + [(name, "i8") for name in ("first_leaf", "nodes", "free_node", "queued", "top_queued")]
 )
 
@@ -51,10 +52,12 @@ class Tree(NamedTuple):
     top_mass: Any
     top: Any
     top_queue: Any
+    barred: Any
 
 
-def trees(partitions: int, capacity: int) -> Tree:
-    """An empty tree for each partition, stacked."""
+def trees(barred: np.ndarray) -> Tree:
+    """An empty tree for each partition, stacked, around the store's own `barred`."""
+    partitions, capacity = barred.shape
     first_bottom, width = 0, 8
     while width < capacity:
         first_bottom, width = 8 * first_bottom + 1, 8 * width
@@ -71,6 +74,7 @@ def trees(partitions: int, capacity: int) -> Tree:
         zeros((partitions, tops), TOP_MASS),
         zeros((partitions, tops), TOP),
         zeros((partitions, tops + 1), "i4"),
+        barred,
     )
 
 
@@ -85,6 +89,7 @@ def tree_at(places: np.ndarray) -> Tree:
         span_of(places, 5, TOP_MASS),
         span_of(places, 6, TOP),
         span_of(places, 7, I4),
+        span_of(places, 8, U1),
     )
 
 
@@ -97,7 +102,14 @@ def adopt_rule(tree: Tree, rule: np.ndarray) -> None:
 
 
 @inlined
+def is_barred(tree: Tree, row: int) -> bool:
+    return tree.head[0].has_barred and tree.barred[row] != 0
+
+
+@inlined
 def log_priority(tree: Tree, row: int) -> float:
+    if is_barred(tree, row):
+        return -np.inf
     return tree.head[0].alpha * np.log(tree.rows[row].priority + tree.head[0].eps)
 
 
