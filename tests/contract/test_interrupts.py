@@ -137,6 +137,14 @@ def test_rows_that_torchrls_writer_left_unfinished_are_never_drawn(step, draw_be
     assert set(buffer.sample(999)["name"].tolist()) == {*range(1, 11), *range(21, 31)}
 
 
+def test_rows_put_straight_in_the_storage_are_not_taken_for_unfinished_ones():
+    buffer = new_buffer("plain", CAPACITY, sampler=SAMPLERS["auto"]())
+    buffer.extend(numbered(0, 10))
+    buffer.storage.set(torch.arange(10, 20), numbered(10, 10))
+    buffer.mark_update(19)
+    assert buffer.sampler.probabilities().count_nonzero() == 20
+
+
 def write_for_ever(buffer, started):
     for first in count(1000, 200):
         buffer.extend(numbered(first % 10**6, 200))

@@ -145,6 +145,11 @@ def test_a_saved_rival_goes_on_as_its_twin(route, kind, rival, tmp_path):
     assert run(route(buffer, build, tmp_path), 6) == run(twin, 6)
 
 
+def test_the_default_half_life_does_not_depend_on_the_other_runs():
+    (sampler := GeometricSampler(3 * CAPACITY)).partition(range(3))
+    assert sampler.half_life == GeometricSampler(CAPACITY).half_life == 2
+
+
 def test_another_samplers_state_is_refused():
     with pytest.raises(ValueError, match="sampler=CuriousSampler"):
         GeometricSampler(8).load_state_dict(CuriousSampler(8).state_dict())

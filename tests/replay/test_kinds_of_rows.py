@@ -110,7 +110,6 @@ KINDS = {
     "sequences with no next state": (1, lambda data: no_next(data).view(-1, 8), dict),
     "three steps": (1, flat, lambda: {"transform": MultiStepTransform(3, 0.9)}),
     "five steps": (1, flat, lambda: {"transform": MultiStepTransform(5, 0.9)}),
-    "list": (1, flat, lambda: {"storage": ListStorage(9000)}),
 }
 
 
@@ -125,7 +124,7 @@ def written(data, sampler=None, **options):
 
 
 @pytest.mark.parametrize("change", ["none", "motor", "reward"])
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "list"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_change_is_found_and_nothing_else(kind, change):
     envs, lay_out, options = KINDS[kind]
     data = rollout(envs, **{"motor": 1.0} | ({} if change == "none" else {change: -1.0}))
@@ -134,8 +133,11 @@ def test_a_change_is_found_and_nothing_else(kind, change):
     assert old > 0.78 if change == "none" else old < 0.2
 
 
-def test_rows_in_a_list_are_judged_too():
-    sampler, _ = written(flat(rollout()), storage=ListStorage(9000))
+def test_a_list_of_dicts_of_numpy_values_is_judged_too():
+    sampler, columns = RecencyPrioritizedSampler(9000, 0.6, 0.4), gym_names(rollout()).numpy()
+    buffer = ReplayBuffer(storage=ListStorage(9000), sampler=sampler)
+    for part in np.split(np.arange(BEFORE + AFTER), 20):
+        buffer.extend([{key: column[row] for key, column in columns.items()} for row in part])
     assert sampler.probabilities()[:BEFORE].sum() < 0.2
 
 

@@ -219,4 +219,6 @@ class Watcher(Shareable):
         if stored and (detector := runs[partition].detector):
             stored.stride = int(self.progress["stride"][partition])
             detector.mark_change(stored)
+        else:  # Or it might take the fade for its own, and undo it.
+            runs[partition].detector = None
         self.replace_runs(runs)

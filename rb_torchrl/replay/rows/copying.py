@@ -179,7 +179,7 @@ def put_all(data: TensorDict, info: dict[Any, Any]) -> dict[Any, Tensor]:
 
 
 def put(data: TensorDict, key: NestedKey, value: Tensor) -> Tensor:
-    """`data[key] = value`, for a value that has one entry a row. Returns the tensor that `data` now holds."""
+    """`data[key] = value`, which has one entry a row. Returns the tensor that `data` now holds."""
     plain = type(data) is TensorDict
     if plain and private.entries(data).get(key) is value:
         return value

@@ -57,7 +57,7 @@ def is_nested(value: Any) -> bool:
     return (isinstance(value, Mapping) or is_tensor_collection(value)) and not is_non_tensor(value)
 
 
-def _as_tensor(value: Any) -> Tensor:
+def as_tensor(value: Any) -> Tensor:
     """Numbers as they are; anything else, such as text, as a digest that stands for it."""
     array = np.array(value.tolist() if is_non_tensor(value) else value)
     if array.dtype.kind in "fiub":
@@ -83,7 +83,7 @@ def fields(data: Any, key: NestedKey, label: Any = None) -> list[Field]:
         return [Field(label, data)]
     if is_nested(data):
         return [field for name in sorted(data.keys()) for field in fields(data, name, label)]
-    return [Field(label, _as_tensor(data))]
+    return [Field(label, as_tensor(data))]
 
 
 def required(data: Any, keys: list[NestedKey], argument: str) -> list[Field]:

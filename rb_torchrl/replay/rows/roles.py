@@ -3,13 +3,16 @@
 import math
 import re
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 from tensordict import NestedKey, is_tensor_collection
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from rb_torchrl.replay.rows.layout import is_image
-from rb_torchrl.replay.rows.reading import is_nested
+from rb_torchrl.replay.rows.reading import as_tensor, is_nested
 
 Path = tuple[str, ...]
 # What TorchRL, its wrappers and its policies keep beside the state.
@@ -74,12 +77,17 @@ def as_key(path: Path) -> NestedKey:
     return path if len(path) > 1 else path[0]
 
 
-def _leaves(data: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+def _leaves(data: Any, texts: bool, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    """Each entry that holds real numbers and, with `texts`, each that holds text."""
     if is_nested(data):
         for name in sorted(filter(lambda name: isinstance(name, str), data.keys())):
-            yield from _leaves(data.get(name), (*path, name))
-    elif isinstance(data, Tensor) and path and not (data.is_complex() or data.is_nested):
-        yield from [(path, data)] if data.numel() else []
+            yield from _leaves(data.get(name), texts, (*path, name))
+        return
+    is_text = isinstance(data, str) or is_non_tensor(data)
+    if path and (isinstance(data, Tensor | np.ndarray | np.generic | Real) or (texts and is_text)):
+        leaf = data if isinstance(data, Tensor) else as_tensor(data)
+        if not (leaf.is_complex() or leaf.is_nested) and leaf.numel():
+            yield path, leaf
 
 
 def _under(keys: list[NestedKey], paths: list[Path]) -> list[Path]:
@@ -103,7 +111,7 @@ def find_roles(
     row: Any, in_keys: list[NestedKey] | None, out_keys: list[NestedKey] | None
 ) -> Roles:
     """The roles in one row. The keys that the user has named win over the usual names."""
-    leaves = dict(_leaves(row))
+    leaves = dict(_leaves(row, texts=in_keys is not None))
     shapes = {path: tuple(leaf.shape) for path, leaf in leaves.items()}
     outcomes = list(leaves) if out_keys is None else _under(out_keys, list(leaves))
     now = [path for path in leaves if path[0] != "next" and not path[-1].startswith("next_")]

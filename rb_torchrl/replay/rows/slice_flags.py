@@ -26,7 +26,7 @@ def slice_flags(
     truncated_key: NestedKey | None,
     init_key: NestedKey | None,
 ) -> dict[NestedKey, np.ndarray]:
-    """Each slice's last row is truncated, and its first begins anew. `numbers` tell slices apart."""
+    """Each slice's last row is truncated, and its first begins anew. `numbers` name the slices."""
     keys = (_beside(truncated_key) if truncated_key else []) + ([init_key] if init_key else [])
 
     def select(data: Any) -> list[reading.Field]:

@@ -18,7 +18,7 @@ from rb_torchrl.replay.private import eagerly, under_compile
 from rb_torchrl.replay.samplers import sequences
 from rb_torchrl.replay.samplers.writes import WritePath
 from rb_torchrl.replay.saving import files, sampler_state
-from rb_torchrl.replay.stores.base import CPU, RULE
+from rb_torchrl.replay.stores.base import CPU, NEVER, RULE
 from rb_torchrl.streams import Streams
 
 
@@ -260,7 +260,7 @@ class BaseSampler(WritePath):
             "rows": float(rows),
             "effective_sample_size": 1 / float(chances @ chances) if rows else 0.0,
             "sample_age": float(chances @ ages.double()),
-            "decay": float(decay.mean()) if rows else 0.0,
+            "decay": float(decay[decay < NEVER / 2].mean().nan_to_num()),
             "faded": float((decay > 1).double().mean()) if rows else 0.0,
         }
 
@@ -302,7 +302,8 @@ class BaseSampler(WritePath):
         for name in self.SETTINGS:
             self.assign(name, state["settings"][name])
         for name, array in self.saved_arrays().items():
-            array[...] = state["arrays"][name].numpy(force=True)
+            saved = state["arrays"][name].numpy(force=True)
+            array[: len(saved)] = saved
         for partition, snapshot in enumerate(state["partitions"]):
             self.store.restore(partition, snapshot)
         self.detach()

@@ -166,7 +166,7 @@ class GeometricSampler(UniformSampler):
     Args:
         max_capacity: The most rows that the storage holds.
         half_life: The age at which a row's weight has halved; 0 weighs all rows alike. By default,
-            a tenth of `max_capacity`.
+            a tenth of a run's capacity.
         window: As in `UniformSampler`.
     """
 
@@ -179,8 +179,13 @@ class GeometricSampler(UniformSampler):
         half_life: float | Sequence[float] | None = None,
         window: PerRun = LARGEST_CAPACITY,
     ) -> None:
-        half_life = max_capacity / 10 if half_life is None else half_life
-        Rival.__init__(self, max_capacity, {"window": window, "half_life": half_life})
+        self._by_capacity = half_life is None
+        settings = {"window": window, "half_life": 0 if half_life is None else half_life}
+        Rival.__init__(self, max_capacity, settings)
+
+    def start(self, partitions: int, settings: dict[str, Any]) -> None:
+        default = {"half_life": self.max_size / partitions / 10} if self._by_capacity else {}
+        super().start(partitions, settings | default)
 
     def log_growth(self, partitions: np.ndarray | int) -> Any:
         half_life = self.own.half_life[partitions]

@@ -1,6 +1,5 @@
 """`RecencyPrioritizedSliceSampler`: the recency sampler, drawing slices of episodes."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -22,6 +21,7 @@ from rb_torchrl.replay.rows.groups import Similarity
 from rb_torchrl.replay.rows.slice_flags import slice_flags
 from rb_torchrl.replay.samplers.base import unravel
 from rb_torchrl.replay.samplers.recency import RecencyPrioritizedSampler
+from rb_torchrl.replay.samplers.writes import width_of
 from rb_torchrl.replay.saving.sampler_state import refusing_damage
 
 IN_TURN = "slices need rows that are stored in the order of time, which {} does not keep"
@@ -144,10 +144,7 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
             return
         before, grid = self.store.filled.item(0), self.episodes.grid
         super().commit(storage, slots, prepared[0])
-        filled, width = (
-            self.store.filled.item(0),
-            math.prod(storage.shape[1:]) if storage.ndim > 1 else 1,
-        )
+        filled, width = self.store.filled.item(0), width_of(storage)
         if filled > before:
             grid["width"], grid["times"] = width, -(-filled // width)
             grid["wraps"] = filled >= storage.max_size
@@ -306,7 +303,7 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
         state = super().check_state(state_dict)
         if state.get("migrated"):
             raise ValueError(
-                "this state is of a sampler of single rows. Load it with RecencyPrioritizedSampler, "
+                "this state is of a sampler of single rows. Load it with that sampler, "
                 "then call buffer.set_sampler with this one"
             )
         with refusing_damage():  # The kernels trust the grid.

@@ -100,9 +100,17 @@ class WritePath(private.SamplerBase):
             # TorchRL raises a storage's length first. If no write has finished since, beside the
             # incoming one, then these rows are from one that was cut short.
             cut_short = self._finished - finished == (incoming is not None)
-            if cut_short and isinstance(storage, TensorStorage):
+            if cut_short and isinstance(storage, TensorStorage) and self._writer_reached(storage):
                 self.retire(unknown)
         return length
+
+    def _writer_reached(self, storage: Storage) -> bool:
+        """Whether the last rows came from the buffer's writer, and not straight to the storage."""
+        cursors = [private.cursor_of(private.writer_of(buffer)) for buffer in self._buffers()]
+        length = private.length(storage)
+        return length == storage.max_size or length in [
+            c and c * width_of(storage) for c in cursors
+        ]
 
     def retire(self, slots: np.ndarray) -> None:
         """Never draw these rows, which may be half written, until they are written again."""
@@ -233,7 +241,7 @@ class WritePath(private.SamplerBase):
                 storage, writer = buffer.storage, buffer.writer
                 cursor = private.cursor_of(writer)
                 if cursor is not None and getattr(writer, "evict", "fifo") == "fifo":
-                    width = storage.shape[1:].numel() if storage.ndim > 1 else 1
+                    width = width_of(storage)
                     count = (cursor * width - newest - bool(writes)) % storage.max_size
                     slots = (newest + bool(writes) + np.arange(count)) % storage.max_size
                     private.set_length(storage, max(filled, int(slots.max(initial=-1)) + 1))
@@ -264,13 +272,18 @@ class WritePath(private.SamplerBase):
             locks.lock_for_threads(self)
 
 
+def width_of(storage: Storage) -> int:
+    """The slots for each step of time: more than one if the storage has several dimensions."""
+    return storage.shape[1:].numel() if storage.ndim > 1 else 1
+
+
 def _mend_length(storage: Storage, slots: np.ndarray) -> None:
     """Refuse slots outside the storage, unless its writer has just filled them.
 
     TorchRL's writers move their cursor before the storage grows. An interrupt between the two
     leaves the length behind for good.
     """
-    width = storage.shape[1:].numel() if storage.ndim > 1 else 1
+    width = width_of(storage)
     just_written = private.last_written(storage) == slots[-1] // width
     if slots.min() < -1 or not (just_written and isinstance(storage, TensorStorage)):
         outside = slots.min() if slots.min() < -1 else slots.max()

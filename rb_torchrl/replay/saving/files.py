@@ -1,11 +1,12 @@
 """Files of tensors, numbers and text: replaced whole, and read without running any code."""
 
 import io
+import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from filelock import FileLock
@@ -23,14 +24,24 @@ def write(state: dict[str, Any], path: Path) -> None:
 def read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist")
-    try:
-        # Opened once, so that another process may replace the file meanwhile.
-        with path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        raise ValueError(
-            f"{path} is damaged, cut short, or holds objects that weights_only=True refuses"
-        ) from error
+    while True:
+        # torch opens a mapped file twice, so read again if another save has replaced it meanwhile.
+        with path.open("rb") as held:
+            try:
+                state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+                if _is_still(held, path):
+                    raise ValueError(
+                        f"{path} is damaged, cut short, or holds objects that weights_only=True "
+                        "refuses"
+                    ) from error
+            else:
+                if _is_still(held, path):
+                    return state
+
+
+def _is_still(file: IO[bytes], path: Path) -> bool:
+    return os.path.samestat(os.fstat(file.fileno()), path.stat())
 
 
 @contextmanager

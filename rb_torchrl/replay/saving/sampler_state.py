@@ -64,8 +64,9 @@ def checked(sampler: Any, state: Any) -> dict[str, Any]:
         for name in sampler.SETTINGS:
             sampler.checked(name, state["settings"][name], runs)
         shapes = [(state["arrays"][n].shape, a.shape) for n, a in sampler.saved_arrays().items()]
+        by_slot = (state["slots"] * runs,), sampler.store.serial.shape
         sound = (
-            all(saved == own or saved == (state["slots"] * runs,) for saved, own in shapes)
+            all(pair[0] == pair[1] or pair == by_slot for pair in shapes)
             and len(state["partitions"]) == runs
             and 0 < len(set(state["active"]) & set(range(runs))) == len(state["active"])
             and sampler.max_size <= state["slots"] * runs <= inputs.LARGEST_CAPACITY

@@ -103,7 +103,7 @@ class WeightStore(Shareable, ABC):
 
     @abstractmethod
     def count_draws(self, slots: Tensor) -> None:
-        """Count draws that the caller has made itself, of filled slots, as `draw` counts its own."""
+        """Count filled slots as drawn, as `draw` counts its own."""
 
     @abstractmethod
     def bar(self, rows: np.ndarray, barred: np.ndarray) -> None:

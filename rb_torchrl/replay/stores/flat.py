@@ -24,7 +24,7 @@ from rb_torchrl.replay.stores.compiled import CompiledStore, count_write, is_bad
 ROW = np.dtype([(name, "f8") for name in ("priority", "log_priority", "decay", "count")])
 # Level `l` begins at `starts[l]` among the sums. The last level, `depth`, is the total alone.
 HEAD = np.dtype(
-    [("scale", "f8"), ("log_floor", "f8"), ("largest", "f8")]
+    [(name, "f8") for name in ("scale", "log_floor", "largest")]
     + [("has_barred", "i8"), ("depth", "i8"), ("starts", "i8", 12)]
 )
 # The arrays whose addresses are in `places`.
