@@ -56,10 +56,33 @@ def _testable(new: Transitions, old: Transitions) -> np.ndarray:
     return testable
 
 
-def _shared_groups(new: Transitions, old: Transitions) -> tuple[Transitions, Transitions]:
-    """Leave out the user's groups that only one side has, unless groups hardly repeat."""
+def _stretched(scale: Scale, new: Transitions, old: Transitions) -> Scale:
+    """The scale, with more weight on a state variable that tells most new rows from the old.
+
+    A robot on its back differs in one variable of many, and yet its motors work the other way.
+    """
+    states = new.state.shape[1]
+    here, there = (scale(rows)[0][:, :states] / scale.weight[:states] for rows in (new, old))
+    between = (here.mean(0) - there.mean(0)) ** 2 / 4
+    variance = between + (here.var(0) + there.var(0)) / 2 + 1e-9
+    # A variable that only counts the time tells all rows apart, and explains nothing.
+    counts = (np.diff(old.state, axis=0) > 0).all(0)
+    shares = np.where(counts, 0, between / variance)
+    if shares.max(initial=0) < 0.5:
+        return scale
+    weight, at = scale.weight.copy(), shares.argmax()
+    weight[at] = max(weight[at], 1.5 * shares[at] / np.sqrt(variance[at]))
+    return scale._replace(weight=weight)
+
+
+def _comparable(new: Transitions, old: Transitions) -> tuple[Transitions, Transitions]:
+    """Leave out new rows far beyond all old states, and groups that only one side has."""
+    if len(old.row) >= MOST:
+        low, high = old.state.min(0), old.state.max(0)
+        reach = (high - low) / 2
+        new = take(new, ((new.state >= low - reach) & (new.state <= high + reach)).all(1))
     if new.group is None or old.group is None or 2 * len(np.unique(old.group)) > len(old.group):
-        return new, old
+        return new, old  # Groups that hardly repeat are ignored.
     return take(new, np.isin(new.group, old.group)), take(old, np.isin(old.group, new.group))
 
 
@@ -70,12 +93,12 @@ class Comparison:
     """
 
     def __init__(self, new: Transitions, old: Transitions) -> None:
-        self.new, self.old = new, old = _shared_groups(new, old)
+        self.new, self.old = new, old = _comparable(new, old)
         self.possible = min(len(new.row), len(old.row)) >= FEWEST
         if not self.possible:
             return
         some_new, some_old = thin(new, MOST), thin(old, 2 * MOST)
-        self.scale = Scale.fit(join(some_new, some_old))
+        self.scale = _stretched(Scale.fit(join(some_new, some_old)), some_new, some_old)
         (self.new_x, self.new_y), (self.old_x, self.old_y) = self.scale(new), self.scale(old)
         self.testable = _testable(some_new, some_old)
 

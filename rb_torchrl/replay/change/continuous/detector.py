@@ -22,7 +22,7 @@ from rb_torchrl.replay.change.continuous.samples import (
 )
 from rb_torchrl.replay.change.continuous.screen import Screen
 from rb_torchrl.replay.change.continuous.threads import one_thread
-from rb_torchrl.replay.change.continuous.two_worlds import Verdict
+from rb_torchrl.replay.change.continuous.two_worlds import MARGIN, Verdict
 from rb_torchrl.replay.change.interface import Revision, StoredRows, Transitions
 
 LARGEST_BLOCK = 256
@@ -132,20 +132,21 @@ class ModelDetector:
         rows = view.latest(self._suspect)
         count = self._history.transitions_in(len(rows))
         old = view.read(self._trusted(view, 0, self._suspect), POOL)
-        comparison = Comparison(view.read(rows, WINDOW), old)
+        new = view.read(rows, WINDOW)
+        comparison = Comparison(new, old)
         verdict, region = comparison.search()
         if verdict and verdict.changed:
             around = view.read(view.latest(self._since)[-3 * len(rows) :], RECENT)
             began = comparison.onset(around, verdict.column, region) or self._suspect
-            self._change(view, comparison, verdict, region, began)
+            self._change(view, new, verdict, region, began)
             return
-        if region is not None or count < MOST:
+        if region is not None or count < MOST or (verdict and verdict.gain.max() > MARGIN):
             self._plan_wide_audit()
         if 0 < count < WINDOW and not (verdict and verdict.quiet):
             self._examine_at = self._age + max(count, FEWEST)
         else:
             self._suspect, self._refit_at = 0, self._age  # The screen was misled by new states.
-        self._review(view, comparison.new, thorough=False)
+        self._review(view, new, thorough=False)
 
     def _audit(self, view: View) -> None:
         """Compare the newest rows with the older half of the trusted ones, and with the faded."""
@@ -176,10 +177,10 @@ class ModelDetector:
             self._examine(view)
         else:
             began = comparison.onset(join(view.read(rows, RECENT), new), verdict.column, region)
-            self._change(view, comparison, verdict, region, began or int(middle))
+            self._change(view, new, verdict, region, began or int(middle))
 
     def _plan_wide_audit(self) -> None:
-        """A change in a small region shows only once many rows have come since it began."""
+        """A drift, or a change in a small region, shows only once many more rows have come."""
         if self._audited and self._age > 4 * WINDOW:
             self._audit_at, self._audited = self._age + 2 * WINDOW, 0
 
@@ -198,13 +199,13 @@ class ModelDetector:
     def _change(
         self,
         view: View,
-        comparison: Comparison,
+        new: Transitions,
         verdict: Verdict,
         region: np.ndarray | None,
         began: int,
     ) -> None:
         """Fade the trusted rows from before a change, and restore any that it has made right."""
-        fades, new = self._fades, comparison.new
+        fades = self._fades
         new = take(new, new.serial >= min(began, new.serial[-1]))
         review, spans = Review(view, fades, new), fades.unfaded(1, began)
         if review.has_only_left():
