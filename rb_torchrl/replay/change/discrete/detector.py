@@ -58,14 +58,12 @@ class EqualRowsDetector:
         if wide:
             decays = self._eras.decays(earlier, stored.serials, decays, min(wide).began)
             review.end_caution(decays)
-        elif local:
-            review.be_cautious(stored, decays, max(local).began)
-            slipping = [
-                alarm.row for alarm in local if alarm.noisy and alarm.lane == summaries.MOVE
-            ]
+        elif novel := [alarm for alarm in local if alarm.novel]:
+            review.be_cautious(stored, decays, max(novel).began)
+            slipping = [alarm.row for alarm in novel if alarm.slips]
             review.places = (review.places + summaries.places_of(new)[slipping].tolist())[-PLACES:]
         if wide or local:
-            review.unread = len(decays) if world.versions else 0
+            review.unread = len(decays) if world.has_changed else 0
         if review.unread:
             review.read_on(stored, decays, world, self._eras, new.state.shape[1])
         if 0 < review.cautious_until <= self._newest:

@@ -27,13 +27,15 @@ HOPELESS = -1.0
 # How many second outcomes are imagined before any are seen.
 TRUST = 2.0
 
-# Of groups with one outcome so far: how many have shown a second, and how many would if noisy.
+# Of groups with one outcome so far: how many turned out noisy, and how many would if all were.
 NOVELTY = np.dtype([("found", "f8"), ("expected", "f8")])
 HISTOGRAM = np.dtype(
     [
         ("began", "i8"),  # The first serial that the evidence speaks for.
         ("evidence", "f4"),
         ("cuts", "f4", CUTS),
+        ("streak", "u1"),  # Once retired: the rows that the evidence is from.
+        ("second", "u1"),  # 1 while a group that had one outcome keeps to a second.
         ("used", "u1"),  # How many cuts there are.
         ("settled", "u1", BINS),  # The rows from before the evidence began.
         ("recent", "u1", BINS),  # The rows since.
@@ -55,7 +57,7 @@ def bin_of(histogram: np.record, value: float) -> int:
 
 @routine
 def clear(histogram: np.record) -> None:
-    histogram.used = histogram.evidence = 0
+    histogram.used = histogram.second = histogram.evidence = 0
     for i in range(BINS):
         histogram.settled[i] = histogram.recent[i] = 0
 
@@ -125,12 +127,13 @@ def weigh_change(histogram: np.record, value: float, serial: int, novelty: np.re
         histogram.began = serial
     kinds = _kinds(histogram)
     rows, seen = _total(settled) + _total(recent), np.int64(settled[where]) + recent[where]
-    # A new outcome counts as seen once, or less if groups with one outcome seldom show a second.
+    # A new outcome counts as seen once, or less if groups with one outcome seldom turn out noisy.
     unseen = 1.0
+    if histogram.second and (settled[where] or not seen):
+        histogram.second, novelty.found = 0, novelty.found + 1
     if kinds == 1:
         unseen = min((novelty.found + TRUST) / (novelty.expected + TRUST), 1.0)
-        novelty.found += seen == 0
-        novelty.expected += 1 / (rows + 1)
+        histogram.second, novelty.expected = not seen, novelty.expected + 1 / (rows + 1)
     shared = (seen if seen else unseen) / (rows + unseen)
     own = (recent[where] + 1 / (kinds + 1) + shared) / (_total(recent) + 2)
     histogram.evidence += np.log(own / shared) - SLACK
@@ -147,7 +150,11 @@ def weigh_return(histogram: np.record, value: float, serial: int) -> None:
     if histogram.evidence == 0 or (recent[where] and histogram.evidence < DOUBTFUL):
         histogram.began = serial + (recent[where] > 0)
     histogram.evidence = max(histogram.evidence + np.log(ratio), 0.0)
+    histogram.streak = min(histogram.streak + 1, FULL) * (histogram.evidence > 0)
     _add(recent, where, 1)
+    # A few odd rows can never be refuted strongly. It is enough to outnumber them two to one.
+    if histogram.evidence >= DOUBTFUL and 3 * histogram.streak >= 2 * _total(recent):
+        histogram.evidence = np.inf
 
 
 @routine

@@ -8,8 +8,8 @@ from rb_torchrl.replay.change.discrete import histograms
 # A key lies within this many slots of its hash.
 PROBES = 16
 # A group has changed when its evidence passes MARGIN + log(doubts since the last change), a doubt
-# being evidence that rose past DOUBTFUL. So a world without noise is judged quickly, and a noisy
-# one's false alarms grow only with the log of time.
+# being evidence that rose past DOUBTFUL and fell back. So a world without noise is judged quickly,
+# and a noisy one's false alarms grow only with the log of time.
 MARGIN = 8.0
 # How many of a group's earlier histograms are tested for a return.
 EARLIER = 3
@@ -104,9 +104,9 @@ def test_groups(
             histogram = present[slot, lane]
             if not known:
                 histograms.clear(histogram)
-            calm = histogram.evidence < histograms.DOUBTFUL
+            doubted = histogram.evidence >= histograms.DOUBTFUL
             histograms.weigh_change(histogram, values[i, lane], serials[i], novelty[lane])
-            count.doubts += calm and histogram.evidence >= histograms.DOUBTFUL
+            count.doubts += doubted and histogram.evidence < histograms.DOUBTFUL
             most = max(most, histogram.evidence)
         link = group.earlier
         for _ in range(EARLIER):
@@ -116,7 +116,7 @@ def test_groups(
             histograms.weigh_return(histogram, values[i, retired[link].lane], serials[i])
             most, link = max(most, histogram.evidence), retired[link].earlier
         if most > MARGIN / 2:
-            threshold = MARGIN + np.log(max(count.doubts, 1))
+            threshold = MARGIN + np.log(count.doubts + 1)
             if most > threshold / 2:
                 count.suspected = serials[i]
             if most > threshold:

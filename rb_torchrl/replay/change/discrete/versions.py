@@ -12,9 +12,6 @@ class Versions:
     def __init__(self, spans: np.ndarray | None = None) -> None:
         self.spans = np.zeros(0, SPAN) if spans is None else spans
 
-    def __len__(self) -> int:
-        return len(self.spans)
-
     def of(self, key: int, serial: float = np.inf) -> int:
         own = self.spans[self.spans["key"] == key]
         return int(np.append(0, own["version"][own["start"] <= serial])[-1])

@@ -6,7 +6,7 @@ import numpy as np
 
 from rb_torchrl.replay.change.discrete import kernels
 from rb_torchrl.replay.change.discrete.histograms import DOUBTFUL, HISTOGRAM, NOVELTY
-from rb_torchrl.replay.change.discrete.summaries import CAUSE
+from rb_torchrl.replay.change.discrete.summaries import CAUSE, MOVE
 from rb_torchrl.replay.change.discrete.versions import REMEMBERED, SPAN, Versions
 
 # The table of groups doubles from the first size to the second, which takes 13 MB.
@@ -15,6 +15,8 @@ FEWEST_SLOTS, MOST_SLOTS = 256, 65_536
 FIRST_DOUBTS = 250
 # Outcomes prove nothing if the causes have moved too, with this share of their evidence.
 EXCUSE = 1 / 3
+# A group that changes takes an earlier version if there is this much evidence for it.
+FAIR = 2.0
 # A histogram of this many rows that does not object to some others is of their version.
 CONVINCING = 32
 # This share of the groups speaks for all of them, unless that is only a few.
@@ -39,7 +41,8 @@ class Alarm(NamedTuple):
     began: int  # The change's first serial.
     row: int  # Which of the rows given completed the evidence.
     lane: int
-    noisy: bool = False  # Whether the group had several outcomes in that lane.
+    novel: bool = False  # Whether a group has outcomes that it never had before,
+    slips: bool = False  # and whether they are moves, which were noisy.
 
 
 class World:
@@ -59,6 +62,11 @@ class World:
     def size(self) -> int:
         """The number of groups."""
         return int(self.counts["groups"][0])
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether any single group ever has."""
+        return len(self.retired) > 0
 
     @property
     def suspected(self) -> int:
@@ -118,7 +126,7 @@ class World:
         present, links = self.present[slot].copy(), self._earlier(slot, key)
         evidence, lanes = present["evidence"], self.retired["lane"][links]
         returns = self.past[links, lanes]
-        if links and returns["evidence"].max() >= evidence.max() / 2:
+        if links and returns["evidence"].max() >= FAIR:
             best = returns["evidence"].argmax()
             link, lane, began = links[best], int(lanes[best]), int(returns["began"][best])
             version = int(self.retired["version"][link])
@@ -128,17 +136,15 @@ class World:
                 version = self.versions.merge(key, version)
             elif known or evidence[lane] >= DOUBTFUL:
                 self._retire(slot, key, lane, present)
-        else:
-            lane, self.present[slot] = int(evidence.argmax()), 0
-            if _excused(evidence, lane):
-                return None
-            began, version = int(present["began"][lane]), now
-            self._retire(slot, key, lane, present)
-        self.versions.begin(key, began, version)
-        kinds = np.count_nonzero(present["settled"][lane])
-        if kinds == 1:  # Its second outcome was no noise after all.
-            self.novelty["found"][lane] = max(self.novelty["found"][lane] - 1, 0)
-        return Alarm(began, row, lane, bool(kinds > 1))
+            self.versions.begin(key, began, version)
+            return Alarm(began, row, lane)
+        lane, self.present[slot] = int(evidence.argmax()), 0
+        if _excused(evidence, lane):
+            return None
+        began, noisy = int(present["began"][lane]), np.count_nonzero(present["settled"][lane]) > 1
+        self._retire(slot, key, lane, present)
+        self.versions.begin(key, began, version=now)
+        return Alarm(began, row, lane, novel=True, slips=bool(noisy and lane == MOVE))
 
     def _retire(self, slot: int, key: int, lane: int, histograms: np.ndarray) -> None:
         """Keep the histograms of the group's present version, to be tested for a return."""
@@ -148,7 +154,7 @@ class World:
             self.retired, self.past = _doubled(self.retired), _doubled(self.past)
         self.retired[link] = key, self.groups["earlier"][slot], lane, self.versions.of(key)
         self.past[link], self.groups["earlier"][slot] = histograms, link
-        self.past["evidence"][link] = 0
+        self.past["evidence"][link] = self.past["streak"][link] = 0
 
     def _reinstate(self, slot: int, key: int, link: int) -> None:
         """Make retired histograms the group's present ones again."""
@@ -156,7 +162,8 @@ class World:
         self.groups["earlier"][slot], *following = [*others, -1]
         self.retired["earlier"][others] = following
         self.present[slot] = self.past[link]
-        self.present["recent"][slot] = self.present["evidence"][slot] = 0
+        for name in ("recent", "evidence", "second"):
+            self.present[name][slot] = 0
 
     def _earlier(self, slot: int, key: int) -> list[int]:
         """Where the group's retired histograms are, the newest first."""

@@ -4,16 +4,21 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from rb_torchrl.replay.change.continuous.threads import one_thread
 from rb_torchrl.replay.change.eras import Eras
 from rb_torchrl.replay.change.interface import Revision, StoredRows, Transitions
 from rb_torchrl.replay.change.pixels.motion import FEATURES, View
-from rb_torchrl.replay.change.pixels.world import WINDOWS, World
+from rb_torchrl.replay.change.pixels.world import ERRORS, WINDOWS, World
 
 # The present world, and the earlier ones that can return.
 WORLDS = 4
 BLOCK = WINDOWS[0]
+# When the present world ends, an earlier one returns on this many standard errors.
+FAIR = 3.0
 # An action's index becomes one of this many columns. Atari has 18 actions.
 ACTIONS = 18
+# Keeps sums of squared actions finite in float32.
+LARGEST = 1e6
 
 
 class PixelDetector:
@@ -38,7 +43,8 @@ class PixelDetector:
         if new.image is None or new.next_image is None or not len(new.row):
             return []
         self._view = self._view or View.of(new.image, new.next_image)
-        motion, targets = self._view.motion(new.image, new.next_image), self._targets_of(new)
+        motion, previous = self._view.motion(new.image, new.next_image)
+        targets = _targets(new, previous)
         if not self._worlds:
             self._worlds, self._targets = [World(0, targets.shape[1])], targets[:0]
         earlier, changes = self._eras, []
@@ -48,7 +54,7 @@ class PixelDetector:
             self._motion = np.concatenate([self._motion, motion[part]])
             self._targets = np.concatenate([self._targets, targets[part]])
             self._untested += len(motion[part])
-            if self._untested >= BLOCK // 2 and (change := self._test()):
+            if self._untested >= BLOCK and (change := self._test()):
                 began, in_reward = change
                 changes.append((began, new.next_state.shape[1] if in_reward else -1))
         if not changes:
@@ -58,24 +64,18 @@ class PixelDetector:
         rows = np.flatnonzero(decays != before)
         return [Revision(rows, decays[rows], *min(changes))]
 
-    def _targets_of(self, new: Transitions) -> np.ndarray:
-        action = new.action
-        if action.shape[1] == 1:  # An index, or else a number, which is then just a sign.
-            index = np.where(action == np.rint(action), action, np.sign(action)) % ACTIONS
-            action = index == np.arange(ACTIONS)
-        reward = np.sign(new.reward.sum(1, float, keepdims=True))
-        return np.hstack([action, reward], dtype=np.float32)
-
+    @one_thread()
     def _test(self) -> tuple[int, bool] | None:
         """Change worlds if the rows say so. Gives the first serial, and if the reward showed it."""
         self._untested, present = 0, self._worlds[0]
-        rows = self._motion.astype(float), self._targets.astype(float)
+        rows = self._motion.astype(np.float32), self._targets
+        end = present.ends_at(*rows)
         for world in self._worlds[1:]:
-            if (row := world.returns_at(*rows)) is not None:
+            if (row := world.returns_at(*rows, ERRORS if end is None else FAIR)) is not None:
                 present.broken = world.broken.reversed()
                 return self._enter(world, row)
-        if (row := present.ends_at(*rows)) is not None:
-            return self._enter(World(int(self._serials[row]), self._targets.shape[1]), row)
+        if end is not None:
+            return self._enter(World(int(self._serials[end]), self._targets.shape[1]), end)
         # A young world holds back half of its rows.
         held = min(WINDOWS[-1], int(present.rows + len(self._serials)) // 2)
         self._learn(max(len(self._serials) - held, 0))
@@ -122,3 +122,14 @@ class PixelDetector:
             own = {name[2:]: array for name, array in state.items() if name.startswith(f"{i}_")}
             self._worlds.append(World.from_state(own))
         return self
+
+
+def _targets(new: Transitions, previous: np.ndarray) -> np.ndarray:
+    """The action, the one before it, since many games answer late, and the reward's sign."""
+    action = new.action[:, : 2 * ACTIONS].clip(-LARGEST, LARGEST)
+    if action.shape[1] == 1:  # An index, or else a number, of which the sign will do.
+        index = np.where(action == np.rint(action), action, np.sign(action)) % ACTIONS
+        action = index == np.arange(ACTIONS)
+    earlier = action[previous] * (previous[:, None] >= 0)
+    reward = np.sign(new.reward.sum(1, float, keepdims=True))
+    return np.hstack([action, earlier, reward], dtype=np.float32)

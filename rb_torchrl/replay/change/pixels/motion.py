@@ -2,7 +2,8 @@
 
 A *part* is a shade of one channel, a band of rows or a band of columns. It gains some pixels and
 loses others, and it has moved from the centre of those lost to the centre of those gained. Only the
-sign of that is kept, so a small sprite counts as much as a large one.
+sign of that is kept, so a small sprite counts as much as a large one. A band gains the pixels that
+come to stand out from their line, so it moves with a sprite on a light ground or a dark one.
 """
 
 from typing import NamedTuple, Self
@@ -17,29 +18,50 @@ PARTS = SHADES + ROW_BANDS + COLUMN_BANDS
 FEATURES = 3 * PARTS
 # Larger frames are thinned to about this many numbers.
 MOST_PIXELS = 12_000
+# Differences between pixels count from 1 / FINE.
+FINE = 1024
 
 
 @kernel
 def _sum_changes(
-    before: np.ndarray, after: np.ndarray, least: float, span: float, sums: np.ndarray
+    before: np.ndarray,
+    after: np.ndarray,
+    least: float,
+    span: float,
+    sums: np.ndarray,
+    checksums: np.ndarray,
 ) -> None:
-    """`sums[i, part, gained]` gathers the count, the rows and the columns of changed pixels."""
+    """`sums[i, part, gained]` gathers the count, the rows and the columns of changed pixels.
+
+    `checksums[i]` gets a number for each of the two frames, by which to tell equal ones.
+    """
     count, channels, height, width = before.shape
     shades = max(SHADES // channels, 2)
     for i in range(count):
         for channel in range(channels):
             for y in range(height):
-                for x in range(width):
-                    old, new = before[i, channel, y, x], after[i, channel, y, x]
-                    if not (old < new or new < old):
+                old_line, new_line = before[i, channel, y], after[i, channel, y]
+                old_sum = new_sum = plain_sum = changes = 0
+                for x in range(width):  # In integers, which add fastest.
+                    old, new = np.int64(old_line[x] * FINE), np.int64(new_line[x] * FINE)
+                    old_sum, new_sum = old_sum + old * (x + 1), new_sum + new * (x + 1)
+                    plain_sum, changes = plain_sum + old, changes | (old ^ new)
+                weight = np.sqrt(channel * height + y + 2)
+                checksums[i, 0] += weight * old_sum
+                checksums[i, 1] += weight * new_sum
+                background = plain_sum / FINE / width
+                for x in range(width if changes else 0):
+                    was, now = old_line[x], new_line[x]
+                    if was == now:
                         continue
                     for step in range(4):
                         if step < 2:
-                            shade = ((new if step else old) - least) / span * shades
+                            shade = ((now if step else was) - least) / span * shades
                             part = channel * shades + int(min(max(shade, 0), shades - 1))
                             part, gained = part % SHADES, step
                         elif step == 2:
-                            part, gained = SHADES + y * ROW_BANDS // height, int(new > old)
+                            part = SHADES + y * ROW_BANDS // height
+                            gained = int(abs(now - background) > abs(was - background))
                         else:
                             part = SHADES + ROW_BANDS + x * COLUMN_BANDS // width
                         sums[i, part, gained, 0] += 1
@@ -85,15 +107,25 @@ class View(NamedTuple):
         least, most = float(values.min(initial=0)), float(values.max(initial=0))
         return cls(first, stop, least, most - least or 1.0)
 
-    def motion(self, image: np.ndarray, next_image: np.ndarray) -> np.ndarray:
-        """int8 [n, FEATURES]"""
+    def motion(self, image: np.ndarray, next_image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The features, int8 [n, FEATURES], and the row that led to each row's image, or -1."""
         channels = slice(int(self.first), int(self.stop))
         before, after = (_channels_first(frames)[:, channels] for frames in (image, next_image))
         step = int(np.ceil(np.sqrt(before[0].size / MOST_PIXELS)))
         sums = np.zeros((len(image), PARTS, 2, 3), np.int64)
         thinned = before[..., ::step, ::step], after[..., ::step, ::step]
-        _sum_changes(*thinned, self.least, self.span, sums)
+        checksums = np.zeros((len(image), 2))
+        _sum_changes(*thinned, self.least, self.span, sums, checksums)
         lost, gained = sums[:, :, 0], sums[:, :, 1]
         features = gained * lost[..., :1] - lost * gained[..., :1]
         features[..., 0] = gained[..., 0] + lost[..., 0]
-        return np.sign(features).astype(np.int8).reshape(len(image), FEATURES)
+        return np.sign(features).astype(np.int8).reshape(len(image), FEATURES), _previous(checksums)
+
+
+def _previous(checksums: np.ndarray) -> np.ndarray:
+    """Goes by the frames, since the steps of several environments may take turns."""
+    previous, led_to = [], dict[float, int]()
+    for row, (start, end) in enumerate(checksums.tolist()):
+        previous.append(led_to.pop(start, -1))
+        led_to[end] = row
+    return np.array(previous, np.int64)
