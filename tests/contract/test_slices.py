@@ -330,6 +330,27 @@ def test_slices_of_a_world_that_has_changed_fade():
     assert (buffer.sample(1000)["time"] < 600).float().mean() < 0.1
 
 
+@pytest.mark.parametrize("envs", [None, 2])
+def test_a_slice_fades_with_any_of_its_rows_and_returns_with_it(envs):
+    size = 1000 * (envs or 1)
+    storage = LazyTensorStorage(size, ndim=2 if envs else 1)
+    buffer = new_buffer(storage=storage, sampler=slices(size, num_slices=50))
+    data = episodes([8] * 180, envs)
+    data["observation"] = (data["time"] % 8)[..., None]
+    data["next", "observation"], data["action"] = data["observation"] + 1, data["time"] * 0
+    data["next", "reward"] = ((data["time"] % 8 == 4) & (data["time"] // 240 == 4))[..., None] * 1.0
+    for part in data[..., :1200].split(24, -1):
+        buffer.extend(part)
+    for length in (3, 2):
+        buffer.sample(50 * length)
+        time = storage[:]["time"].flatten()
+        reaches_the_change = (4 - length < time % 8) & (time % 8 <= 4) & (time < 960)
+        assert torch.equal(buffer.sampler.decay() > 3, reaches_the_change)
+    for part in data[..., 1200:].split(24, -1):
+        buffer.extend(part)
+    assert buffer.sampler.decay()[storage[:]["time"].flatten() < 960].max() < 3
+
+
 @both_buffers
 @pytest.mark.parametrize("tau", ["auto", TAU])
 def test_every_row_of_a_sequence_unit_counts_as_drawn(kind, tau):

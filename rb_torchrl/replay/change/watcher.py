@@ -2,20 +2,18 @@
 
 import math
 import pickle
-import zlib
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from rb_torchrl.replay.change import choice
-from rb_torchrl.replay.change.interface import Detector, Revision
+from rb_torchrl.replay.change.interface import Revision, Transitions
+from rb_torchrl.replay.change.runs import Change, Run
+from rb_torchrl.replay.change.stored import Decays, StoredRun
 from rb_torchrl.replay.concurrency.shared_arrays import Shareable
 from rb_torchrl.replay.rows.groups import spread_over
-from rb_torchrl.replay.rows.transitions import StoredTransitions
 from rb_torchrl.replay.stores.base import NEVER, WeightStore
 
 # A row counts as faded once its weight has fallen e-fold.
@@ -27,74 +25,11 @@ FIRST_BLOCK, LARGEST_BLOCK = 32, 256
 MOST_JUDGED, ALL_JUDGED, DRAWS_A_ROW = 4096, 65_536, 8
 # Of any write, at least one row in this many is judged.
 THINNEST = 64
-KEPT_CHANGES = 1000
-# For each partition: the writes and draws at the last block, and the writes at the next block and
-# the next choice of detector.
+# For each partition: the writes and draws at the last block, the writes at the next block and at
+# the next choice of detector, the reader's stride, and the count of changes.
 PROGRESS = np.dtype(
     [(name, "i8") for name in ("judged", "draws", "due", "next_choice", "stride", "changes")]
 )
-
-
-class Change(NamedTuple):
-    """One change of the world, or of what is believed about it. Times are counts of rows written.
-
-    Attributes:
-        began: The rows that had been written before it began.
-        found: The rows that had been written when it was found.
-        key: The outcome that showed it. None for `mark_change`.
-        variable: The position in that entry, flattened. None for an image.
-        faded: The rows whose decay it raised above 1.
-        restored: The rows whose decay it lowered to 1 or less.
-    """
-
-    began: int
-    found: int
-    key: Any
-    variable: int | None
-    faded: int
-    restored: int
-
-
-class Run:
-    """What one partition's detector has learned, and the latest changes that it found."""
-
-    def __init__(self, state: dict[str, Any] | None = None) -> None:
-        self.kind = state["kind"] if state else ""
-        self.changes = deque(map(Change._make, state["changes"] if state else ()), KEPT_CHANGES)
-        self.detector: Detector | None = None
-        kind = choice.DETECTORS.get(self.kind)
-        if state and kind and state["version"] == kind.VERSION:
-            arrays = {name: part.numpy(force=True).copy() for name, part in state["arrays"].items()}
-            if state["checksum"] != _checksum(arrays):
-                raise ValueError("the change detector's state is damaged")
-            self.detector = kind.from_state(arrays)
-
-    def state_dict(self) -> dict[str, Any]:
-        learned = self.detector.state_dict() if self.detector else {}
-        arrays = {name: np.array(part, order="C") for name, part in learned.items()}
-        return {
-            "kind": self.kind if self.detector else "",
-            "version": self.detector.VERSION if self.detector else 0,
-            "arrays": {name: torch.from_numpy(part) for name, part in arrays.items()},
-            "checksum": _checksum(arrays),
-            "changes": list(map(tuple, self.changes)),
-        }
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _run_from_bytes, (pickle.dumps(self.state_dict()),)
-
-
-def _run_from_bytes(data: bytes) -> Run:
-    # In bytes, so that starting a process does not move each tensor to shared memory.
-    return Run(pickle.loads(data))
-
-
-def _checksum(arrays: dict[str, np.ndarray]) -> int:
-    checksum = 0
-    for name, array in sorted(arrays.items()):
-        checksum = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), checksum)
-        checksum = zlib.crc32(array.tobytes(), checksum)
-    return checksum
 
 
 class Watcher(Shareable):
@@ -139,43 +74,72 @@ class Watcher(Shareable):
         self.replace_runs(self.runs)
         self.progress["judged"], self.progress["due"] = store.writes, 0
 
-    def judge(self, store: WeightStore, partition: int, stored: StoredTransitions) -> None:
-        """Show a partition's detector the rows that have been written since it last saw any."""
-        runs, progress = self.runs, self.progress[partition]
-        run, (filled, writes, draws, _) = runs[partition], store.tally[partition].item()
-        judged, earned = int(progress["judged"]), (draws - int(progress["draws"])) // DRAWS_A_ROW
-        if not run.detector and max(filled, writes - judged) < FIRST_BLOCK:
-            progress["due"] = judged + FIRST_BLOCK
-            return
-        most = MOST_JUDGED if writes <= ALL_JUDGED else min(LARGEST_BLOCK + earned, MOST_JUDGED)
-        count = min(writes - judged, filled)
-        chosen = spread_over(count, max(most, count // THINNEST))
-        new = store.rows_with(partition, chosen + (writes - count + 1))
-        progress["judged"], progress["draws"] = writes, draws
+    def judge(self, due: list[StoredRun]) -> None:
+        """Show each of these runs' detectors the rows that have been written since it saw any."""
+        runs, store = self.runs, due[0].store
         try:
-            if not run.detector or writes >= progress["next_choice"]:
-                progress["stride"], progress["next_choice"] = stored.find_stride(), 2 * writes
-                self._choose(run, stored, judged, int(progress["stride"]))
-            assert run.detector
-            stored.stride = int(progress["stride"])
-            if len((transitions := stored.read(new)).row):
-                for revision in run.detector.judge(transitions, stored):
-                    self._apply(revision, store, partition, stored.roles.outcome)
+            due = [stored for stored in due if self._is_ready(stored)]
+            if due:  # All runs' rows are read together, which costs little more than one run's.
+                found = due[0].reader.read(np.concatenate([self._new_slots(s) for s in due]))
+                ends = np.bincount(store.partitions.of(found.row), minlength=len(runs)).cumsum()
+                for stored in due:
+                    own = slice(
+                        ends[stored.partition - 1] if stored.partition else 0,
+                        ends[stored.partition],
+                    )
+                    part = Transitions._make(None if v is None else v[own] for v in found)
+                    self._show(stored, stored.by_row(part))
         except BaseException:
-            run.detector = None  # It may be half changed, and can be rebuilt.
+            for stored in due:  # They may be half changed, and can be rebuilt.
+                runs[stored.partition].detector = None
             raise
-        # Small blocks are not worth their cost late in a long run, or where processes take turns.
-        patient = self.file or writes > ALL_JUDGED
-        progress["due"] = writes + (LARGEST_BLOCK if patient else run.detector.block)
         self.replace_runs(runs)
 
+    def _is_ready(self, stored: StoredRun) -> bool:
+        """Whether a run has a detector, after choosing one if that is due."""
+        run, progress = self._runs[stored.partition], self.progress[stored.partition]
+        filled, writes, *_ = stored.store.tally.item(stored.partition)
+        judged = int(progress["judged"])
+        if not run.detector and max(filled, writes - judged) < FIRST_BLOCK:
+            progress["due"] = judged + FIRST_BLOCK
+            return False
+        if not run.detector or writes >= progress["next_choice"]:
+            progress["stride"] = stored.reader.find_stride(stored.partition)
+            progress["next_choice"] = 2 * writes
+            self._choose(run, stored, judged)
+        return True
+
+    def _new_slots(self, stored: StoredRun) -> np.ndarray:
+        """Those of a run's new rows that are worth judging."""
+        store, partition = stored.store, stored.partition
+        filled, writes, draws, _ = store.tally.item(partition)
+        judged, drawn, *others = self.progress.item(partition)
+        self.progress[partition] = (writes, draws, *others)
+        earned = MOST_JUDGED if writes <= ALL_JUDGED else (draws - drawn) // DRAWS_A_ROW
+        count = min(writes - judged, filled)
+        chosen = spread_over(
+            count, max(min(LARGEST_BLOCK + earned, MOST_JUDGED), count // THINNEST)
+        )
+        rows = store.rows_with(partition, chosen + (writes - count + 1))
+        return store.partitions.slots(partition, rows)
+
+    def _show(self, stored: StoredRun, new: Transitions) -> None:
+        partition, detector = stored.partition, self._runs[stored.partition].detector
+        assert detector
+        for revision in detector.judge(new, stored) if len(new.row) else ():
+            self._apply(revision, stored.given, partition, stored.reader.roles.outcome)
+        # Small blocks are not worth their cost late in a long run, or where processes take turns.
+        writes = stored.store.writes.item(partition)
+        patient = self.file or writes > ALL_JUDGED
+        self.due[partition] = writes + (LARGEST_BLOCK if patient else detector.block)
+
     @staticmethod
-    def _choose(run: Run, stored: StoredTransitions, judged: int, stride: int) -> None:
+    def _choose(run: Run, stored: StoredRun, judged: int) -> None:
         """Start the detector that suits the rows, if it is not running, on the trusted ones."""
-        stored.stride, serials = stride, stored.serials
-        if run.detector and stored.roles.pixels:
+        roles, serials = stored.reader.roles, stored.serials
+        if run.detector and roles.pixels:
             return
-        size = 1 if stored.roles.pixels else -(-choice.SAMPLE // math.prod(stored.roles.steps))
+        size = 1 if roles.pixels else -(-choice.SAMPLE // math.prod(roles.steps))
         kind = choice.choose(stored.read(spread_over(len(serials), size)))
         if run.detector and kind == run.kind:
             return
@@ -189,35 +153,32 @@ class Watcher(Shareable):
     def _apply(
         self,
         revision: Revision,
-        store: WeightStore,
+        decays: Decays,
         partition: int,
         outcome: Callable[[int], tuple[Any, int | None]],
     ) -> None:
-        before = store.column("decay", partition, revision.rows).numpy(force=True)
+        before = decays.get(partition, revision.rows)
         after = np.where(before < NEVER / 2, revision.decays, before)
         moved = np.flatnonzero(after != before)
-        store.set_decay(store.partitions.slots(partition, revision.rows[moved]), after[moved])
+        if len(moved):
+            decays.set(partition, revision.rows[moved], after[moved])
         if revision.began is not None:
             faded = np.count_nonzero((before <= FADED) & (after > FADED))
             restored = np.count_nonzero((before > FADED) & (after <= FADED))
-            began, found = max(int(revision.began) - 1, 0), int(store.writes[partition])
+            began, found = max(int(revision.began) - 1, 0), int(decays.store.writes[partition])
             change = Change(began, found, *outcome(int(revision.column)), int(faded), int(restored))
             self._runs[partition].changes.append(change)
             self.progress["changes"][partition] += 1
 
-    def mark_change(
-        self, store: WeightStore, partition: int, stored: StoredTransitions | None
-    ) -> None:
+    def mark_change(self, decays: Decays, partition: int, stored: StoredRun | None) -> None:
         """Fade a partition's rows until together they weigh a quarter of a new one."""
-        runs, decays = self.runs, store.column("decay", partition).numpy(force=True)
-        if not len(decays):
+        runs, before, writes = self.runs, decays.get(partition), int(decays.store.writes[partition])
+        if not len(before):
             return
-        depth = np.log(4 * len(decays))
-        faded = Revision(np.arange(len(decays)), decays + depth, int(store.writes[partition]) + 1)
-        self._apply(faded, store, partition, lambda _: (None, None))
-        self.progress["judged"][partition] = store.writes[partition]
+        faded = Revision(np.arange(len(before)), before + np.log(4 * len(before)), writes + 1)
+        self._apply(faded, decays, partition, lambda _: (None, None))
+        self.progress["judged"][partition] = writes
         if stored and (detector := runs[partition].detector):
-            stored.stride = int(self.progress["stride"][partition])
             detector.mark_change(stored)
         else:  # Or it might take the fade for its own, and undo it.
             runs[partition].detector = None

@@ -19,9 +19,11 @@ from rb_torchrl.replay.rows.reading import Field, NewRows
 NO_ROWS = np.zeros(0, np.int64)
 ID_KEYS: list[NestedKey] = [("collector", "traj_ids"), "episode"]
 # `cursor` is the time of the newest rows, `times` how many are filled, and `needed` the fewest
-# rows that a slice must have; 0 until that is known. `starts` counts the rows that are not barred.
+# rows that a slice must have; 0 until that is known. `starts` counts the rows that are not barred,
+# and `length` is that of a whole slice.
 GRID = np.dtype(
     [(name, "i8") for name in ("width", "times", "cursor", "wraps", "by_id", "needed", "starts")]
+    + [("length", "i8")]
 )
 
 
@@ -116,11 +118,31 @@ def _unroll(marks: np.ndarray, grids: np.ndarray, starts: np.ndarray, out: np.nd
     return count
 
 
+@kernel
+def _spread_back(marks: np.ndarray, grids: np.ndarray, own: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` with the largest of `own` in the slice from each row."""
+    grid = grids[0]
+    for env in range(grid.width):
+        largest, found_at, ahead = 0.0, 0, 0
+        for time in range(grid.cursor + grid.times, grid.cursor, -1):  # From newest to oldest.
+            slot = time % grid.times * grid.width + env
+            ahead = 1 if _is_last(marks, grid, time, env) else min(ahead + 1, max(grid.length, 1))
+            if ahead == 1 or own[slot] >= largest:
+                largest, found_at = own[slot], time
+            elif found_at >= time + ahead:  # The largest has dropped off the slice's end.
+                largest = -1.0
+                for later in range(time + ahead - 1, time - 1, -1):
+                    if own[later % grid.times * grid.width + env] >= largest:
+                        largest, found_at = own[later % grid.times * grid.width + env], later
+            out[slot] = largest
+
+
 class Episodes(Shareable):
     derived = ("grid", "_changed")
 
     def __init__(self, slots: int) -> None:
         self.marks, self.grids = np.zeros(slots, np.int64), np.zeros(1, GRID)
+        self.own_decay = np.zeros(slots)  # What the detector has said of each row itself.
         self.bind()
 
     def bind(self) -> None:
@@ -129,11 +151,12 @@ class Episodes(Shareable):
 
     def grow(self, slots: int) -> None:
         self.marks = np.pad(self.marks, (0, slots - len(self.marks)))
+        self.own_decay = np.pad(self.own_decay, (0, slots - len(self.own_decay)))
         self.bind()
 
     def arrays(self) -> dict[str, np.ndarray]:
         fields = {f"grid_{name}": self.grids[name] for name in GRID.names or ()}
-        return {"marks": self.marks} | fields
+        return {"marks": self.marks, "own_decay": self.own_decay} | fields
 
     def review_starts(self, slots: np.ndarray, short_too: bool, barred: np.ndarray) -> np.ndarray:
         """Update `barred`, of the filled slots, after `slots` have changed. Returns its changes.
@@ -142,6 +165,11 @@ class Episodes(Shareable):
         """
         count = _review_starts(self.marks, self.grids, slots, short_too, barred, self._changed)
         return self._changed[:count]
+
+    def slice_decays(self, filled: int) -> np.ndarray:
+        """For each filled slot, the largest decay of the rows in a slice that starts there."""
+        _spread_back(self.marks, self.grids, self.own_decay, out := np.empty(len(self.marks)))
+        return out[:filled]
 
     def unroll(self, starts: np.ndarray, longest: int) -> np.ndarray:
         """The slots of the slices from these starts, and the number of each one's slice."""

@@ -33,34 +33,24 @@ def roles_in(
     return roles
 
 
-class StoredTransitions:
-    """One partition's rows, as the detector's `StoredRows`."""
+class TransitionReader:
+    """Reads by slot, so `Transitions.row` holds slots.
 
-    def __init__(
-        self, storage: Any, roles: Roles, store: WeightStore, partition: int, keyed: bool
-    ) -> None:
-        self.storage, self.roles, self.store, self.partition = storage, roles, store, partition
-        self.keyed = keyed  # Whether the store's keys are the user's own groups.
-        # How many rows apart one environment's steps are, where the following row is needed.
-        self.stride = 1 if storage.ndim == 1 else math.prod(storage.shape[1:])
+    `strides` says for each partition how many rows apart one environment's steps are.
+    """
 
-    @property
-    def serials(self) -> np.ndarray:
-        return self.store.serials(self.partition)
+    def __init__(self, storage: Any, roles: Roles, store: WeightStore, strides: np.ndarray) -> None:
+        self.storage, self.roles, self.store, self.strides = storage, roles, store, strides
 
-    def decays(self) -> np.ndarray:
-        return self.store.column("decay", self.partition).numpy(force=True)
-
-    def _load(self, rows: np.ndarray, paths: list[Path]) -> tuple[np.ndarray, dict[Path, Any]]:
+    def _load(self, slots: np.ndarray, paths: list[Path]) -> tuple[np.ndarray, dict[Path, Any]]:
         """Which rows have the usual shapes, and their entries as [rows, steps, ...]."""
-        roles, usual = self.roles, np.zeros(len(rows), bool)
+        roles, usual = self.roles, np.zeros(len(slots), bool)
         wanted = [(path, roles.shapes[path]) for path in paths]
 
         def select(data: Any) -> list[Field]:
             return [field for path in paths for field in reading.fields(data, path)]
 
         pieces, start = [], 0
-        slots = self.store.partitions.slots(self.partition, rows)
         for piece in reading.stored(self.storage, slots, select):
             own = slice(start, start := start + len(piece.index))
             if [(key, values.shape[piece.lead :]) for key, values in piece.fields] == wanted:
@@ -73,18 +63,26 @@ class StoredTransitions:
             entries[path] = joined.reshape(-1, math.prod(roles.steps), *shape[len(roles.steps) :])
         return usual, entries
 
-    def read(self, rows: np.ndarray) -> Transitions:
-        roles, serials, from_rows = self.roles, self.serials, rows
+    def _preceding(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those slots whose environment's step before is stored, and that step's slots."""
+        store, runs = self.store, self.store.partitions
+        owners = runs.of(slots)
+        earlier = runs.slots(
+            owners, (runs.rows(slots) - self.strides[owners]) % store.filled[owners]
+        )
+        adjacent = store.serial[slots] - store.serial[earlier] == self.strides[owners]
+        return slots[adjacent], earlier[adjacent]
+
+    def read(self, slots: np.ndarray) -> Transitions:
+        roles, sources = self.roles, slots
         moving = roles.states[: roles.followed]
         if moving and not roles.steps:
             # The newest rows have no following row yet, so each row completes the one before it.
-            from_rows = (rows - self.stride) % len(serials)
-            adjacent = serials[rows] - serials[from_rows] == self.stride
-            rows, from_rows = rows[adjacent], from_rows[adjacent]
-            usual, following = self._load(rows, moving)
-            rows, from_rows = rows[usual], from_rows[usual]
+            slots, sources = self._preceding(slots)
+            usual, following = self._load(slots, moving)
+            slots, sources = slots[usual], sources[usual]
         paths = roles.states + roles.actions + roles.next_states + roles.rewards + roles.endings
-        usual, entries = self._load(from_rows, list(dict.fromkeys(paths)))
+        usual, entries = self._load(sources, list(dict.fromkeys(paths)))
         after = [entries[path] for path in roles.next_states]
         if moving and roles.steps:
             after = [entries[path][:, 1:] for path in moving]
@@ -92,42 +90,41 @@ class StoredTransitions:
         elif moving:
             after = [following[path][usual] for path in moving]
         steps = next(iter(entries.values())).shape[1]
-        rows = rows[usual].repeat(steps)
+        slots = slots[usual].repeat(steps)
 
         def numbers(arrays: list[np.ndarray]) -> np.ndarray:
-            flat = [array.reshape(len(rows), math.prod(array.shape[2:])) for array in arrays]
-            flat = [array[:, :: read_columns(array.shape[1]).step] for array in flat]
-            return np.concatenate([np.zeros((len(rows), 0)), *flat], 1, dtype=np.float32)
+            flat = [array.reshape(len(slots), math.prod(array.shape[2:])) for array in arrays]
+            flat = [part[:, :: read_columns(part.shape[1]).step] for part in flat]
+            return np.concatenate(flat or [np.zeros((len(slots), 0))], 1, dtype=np.float32)
 
         def image(arrays: list[np.ndarray]) -> np.ndarray | None:
             return arrays[0].reshape(-1, *arrays[0].shape[2:]) if roles.pixels else None
 
         before = [entries[path] for path in roles.states]
-        keys = self.store.column("key", self.partition, rows) if self.keyed else None
         with np.errstate(over="ignore"):
             found = Transitions(
-                rows,
-                serials[rows],
+                slots,
+                self.store.serial[slots],
                 state=numbers(before[roles.pixels :]),
                 action=numbers([entries[path] for path in roles.actions]),
                 next_state=numbers(after[roles.pixels :]),
                 reward=numbers([entries[path] for path in roles.rewards]),
-                ended=np.count_nonzero(numbers([entries[p] for p in roles.endings]), 1) > 0,
-                group=None if keys is None else keys.numpy(force=True),
+                ended=np.asarray(numbers([entries[path] for path in roles.endings]).any(1)),
                 image=image(before),
                 next_image=image(after),
             )
         # After an episode's end, the following row is the next episode's first.
         return _usable(found, found.ended if moving else None)
 
-    def find_stride(self) -> int:
-        """Steps of several environments take turns: the nearest state is that many rows away."""
-        roles, filled = self.roles, len(self.serials)
+    def find_stride(self, partition: int) -> int:
+        """Where environments take turns, the nearest state is as many rows away as they are many."""
+        roles, store = self.roles, self.store
         if not roles.followed or roles.steps or self.storage.ndim > 1:
-            return self.stride
-        writes, recent = self.store.writes[self.partition], min(filled, 2 * MOST_ENVIRONMENTS)
-        rows = self.store.rows_with(self.partition, np.arange(writes - recent, writes) + 1)
-        _, entries = self._load(rows[-256:] if roles.pixels else rows, roles.states[:1])
+            return math.prod(self.storage.shape[1:]) if self.storage.ndim > 1 else 1
+        writes = store.writes[partition]
+        recent = min(store.filled[partition], 256 if roles.pixels else 2 * MOST_ENVIRONMENTS)
+        rows = store.rows_with(partition, np.arange(writes - recent, writes) + 1)
+        _, entries = self._load(store.partitions.slots(partition, rows), roles.states[:1])
         states = next(iter(entries.values()))
         states = states.reshape(len(states), math.prod(states.shape[1:]))
         states = np.nan_to_num(states[:, :: max(1, states.shape[1] // 64)].astype(np.float32))

@@ -12,14 +12,16 @@ from torch import Tensor
 from torchrl.data import Storage
 
 from rb_torchrl.replay import inputs
-from rb_torchrl.replay.change.watcher import PROGRESS, Change, Run, Watcher
+from rb_torchrl.replay.change.runs import Change, Run
+from rb_torchrl.replay.change.stored import Decays, StoredRun
+from rb_torchrl.replay.change.watcher import PROGRESS, Watcher
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted, whole
 from rb_torchrl.replay.eviction import Redundancy
 from rb_torchrl.replay.inputs import PerRun
 from rb_torchrl.replay.rows import cosine, reading
 from rb_torchrl.replay.rows.groups import Checked, Groups, Similarity
 from rb_torchrl.replay.rows.roles import Roles
-from rb_torchrl.replay.rows.transitions import StoredTransitions, roles_in
+from rb_torchrl.replay.rows.transitions import TransitionReader, roles_in
 from rb_torchrl.replay.samplers.base import BaseSampler, Setting
 from rb_torchrl.replay.saving import sampler_state
 from rb_torchrl.replay.stores.base import RULE, WeightStore
@@ -131,6 +133,10 @@ class RecencyPrioritizedSampler(BaseSampler):
         return self.groups.check(new) if self.keeps_groups else None
 
     def commit(self, storage: Storage, slots: np.ndarray, prepared: Checked | None) -> None:
+        self.write(storage, slots, prepared)
+        self.watch(storage)
+
+    def write(self, storage: Storage, slots: np.ndarray, prepared: Checked | None) -> None:
         store = self.store
         if prepared is None:
             store.write(slots, None)
@@ -140,25 +146,30 @@ class RecencyPrioritizedSampler(BaseSampler):
                 if self.eviction:
                     self.eviction.write(slots, keys)
                 self.groups.maintain(storage, store, self.eviction, len(slots))
-        if self.watches:
-            for partition in store.partitions.reached(store.writes, self.watcher.due):
-                self._judge(storage, partition)
 
-    @whole
-    def _judge(self, storage: Storage, partition: int) -> None:
-        if stored := self._stored(storage, partition):
-            self.watcher.judge(self.store, partition, stored)
+    def watch(self, storage: Storage) -> None:
+        """Have the new rows judged, in each partition where enough of them are waiting."""
+        store = self.store
+        if self.watches and (due := store.partitions.reached(store.writes, self.watcher.due)):
+            with uninterrupted():
+                if stored := self._stored(storage, due):
+                    self.watcher.judge(stored)
 
-    def _stored(self, storage: Storage | None, partition: int) -> StoredTransitions | None:
-        """A partition's rows as a detector sees them, if they hold anything to judge by."""
-        if storage is None or not self.store.filled[partition]:
-            return None
+    def _stored(self, storage: Storage | None, partitions: Sequence[int]) -> list[StoredRun]:
+        """Those partitions that hold anything to judge by, as detectors see them."""
+        partitions = [partition for partition in partitions if self.store.filled.item(partition)]
+        if storage is None or not partitions:
+            return []
         self.roles = self.roles or roles_in(storage, self.in_keys, self.out_keys)
         if not self.roles.can_be_judged:
-            self.watcher.due[partition] = np.iinfo(np.int64).max
-            return None
-        keyed = callable(self.similarity)
-        return StoredTransitions(storage, self.roles, self.store, partition, keyed)
+            self.watcher.due[:] = np.iinfo(np.int64).max
+            return []
+        reader = TransitionReader(storage, self.roles, self.store, self.watcher.progress["stride"])
+        decays, keyed = self._decays(), callable(self.similarity)
+        return [StoredRun(reader, decays, partition, keyed) for partition in partitions]
+
+    def _decays(self) -> Decays:
+        return Decays(self.store)
 
     def _overlap(self, storage: Storage) -> tuple[Any, ...]:
         """The extra argument by which the dense store counts draws under "cosine"."""
@@ -180,8 +191,8 @@ class RecencyPrioritizedSampler(BaseSampler):
             if (storage := self.storage()) is not None:
                 self.follow(storage)
             for own in self.store.partitions if partition is None else [partition]:
-                stored = self._stored(storage, own) if self.watches else None
-                self.watcher.mark_change(self.store, own, stored)
+                stored = self._stored(storage, [own]) if self.watches else []
+                self.watcher.mark_change(self._decays(), own, stored[0] if stored else None)
 
     def changes(self, partition: int = 0) -> list[Change]:
         """The latest 1,000 changes that were found, undone or marked, oldest first."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl.data import Storage, TensorDictMaxValueWriter
 
 from rb_torchrl.replay import inputs, private
+from rb_torchrl.replay.change.stored import Decays
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted, whole
 from rb_torchrl.replay.inputs import PerRun
 from rb_torchrl.replay.private import eagerly, under_compile
@@ -23,8 +24,29 @@ from rb_torchrl.replay.samplers.base import unravel
 from rb_torchrl.replay.samplers.recency import RecencyPrioritizedSampler
 from rb_torchrl.replay.samplers.writes import width_of
 from rb_torchrl.replay.saving.sampler_state import refusing_damage
+from rb_torchrl.replay.stores.base import ALL, NEVER, WeightStore
 
 IN_TURN = "slices need rows that are stored in the order of time, which {} does not keep"
+
+
+class SliceDecays(Decays):
+    """A slice is as out of date as its most contradicted row, so its start gets that decay."""
+
+    def __init__(self, store: WeightStore, episodes: Episodes) -> None:
+        super().__init__(store)
+        self.episodes = episodes
+
+    def get(self, partition: int, rows: Any = ALL) -> np.ndarray:
+        return self.episodes.own_decay[: self.store.filled[0]][rows].copy()
+
+    def set(self, partition: int, rows: np.ndarray, decays: np.ndarray) -> None:
+        self.episodes.own_decay[rows] = decays
+        self.spread()
+
+    def spread(self) -> None:
+        decays = self.episodes.slice_decays(self.store.filled.item(0))
+        moved = np.flatnonzero(decays != super().get(0))
+        super().set(0, moved, decays[moved])
 
 
 class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSamplerBase):
@@ -43,7 +65,7 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
             else the flag `("next", "done")`.
         ends: Each slot's flag, for a data set that does not change.
         trajectories: Each slot's id, likewise.
-        cache_values: Has no effect, and nor has `compile`: starts are always kept up to date.
+        cache_values: Has no effect, and nor have `compile` and `use_gpu`.
         truncated_key: Where to mark each slice's last row, or None.
         init_key: Where to mark each slice's first row, if the rows have that key; or None.
         strict_length: If False, an episode that is too short is drawn whole.
@@ -74,6 +96,7 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
         compile: bool | dict = False,
         span: bool | int | tuple[bool | int, bool | int] = False,
         max_priority_within_buffer: bool = False,
+        use_gpu: Any = False,
         device: torch.device | str | None = None,
         tau: PerRun | str = "auto",
         similarity: Similarity = "auto",
@@ -143,7 +166,8 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
         if not len(slots):
             return
         before, grid = self.store.filled.item(0), self.episodes.grid
-        super().commit(storage, slots, prepared[0])
+        self.write(storage, slots, prepared[0])
+        self.episodes.own_decay[slots] = 0
         filled, width = self.store.filled.item(0), width_of(storage)
         if filled > before:
             grid["width"], grid["times"] = width, -(-filled // width)
@@ -156,6 +180,14 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
         self._mark(slots, prepared[1])
         if grid["cursor"] != old and (slots.item(0) // width - old) % grid["times"] != 1:
             self._review_starts(np.array([old, grid["cursor"]]) * width)
+        self.watch(storage)
+
+    def _decays(self) -> Decays:
+        return SliceDecays(self.store, self.episodes) if self.watches else super()._decays()
+
+    def _switch(self, auto: bool) -> None:
+        super()._switch(auto)
+        self.episodes.own_decay[: self.store.filled[0]] = self.store.column("decay", 0).cpu()
 
     def _mark(self, slots: np.ndarray, marks: Marks | None) -> None:
         if self._static:
@@ -188,6 +220,7 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
     def retire(self, slots: np.ndarray) -> None:
         """No slice may reach into these rows either, so each becomes an episode of its own."""
         super().retire(slots)
+        self.episodes.own_decay[slots] = NEVER
         width, by_id = self.episodes.grid["width"], self.episodes.grid["by_id"]
         if len(slots) and by_id:
             self._mark(slots, Marks(True, np.iinfo(np.int64).min + slots))
@@ -205,10 +238,13 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
                 f"span must be from 0 to below the slices' length {length}, got {span}"
             )
         needed = min(2, length) if span is True else length - span
-        if needed != self.episodes.grid["needed"]:
+        grid = self.episodes.grid
+        if (needed, length) != (grid["needed"], grid["length"]):
             with uninterrupted():
-                self.episodes.grid["needed"] = needed
+                grid["needed"], grid["length"] = needed, length
                 self._review_all_starts()
+                if self.watches and self.store.filled.item(0):
+                    SliceDecays(self.store, self.episodes).spread()
 
     def _shape(self, batch_size: int) -> tuple[int, int]:
         """The count and the length of a batch's slices."""
