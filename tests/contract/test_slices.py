@@ -21,6 +21,7 @@ from torchrl.data import (
     LazyMemmapStorage,
     LazyStackStorage,
     LazyTensorStorage,
+    PrioritizedReplayBuffer,
     PrioritizedSliceSampler,
     SliceSampler,
     TensorDictMaxValueWriter,
@@ -306,6 +307,14 @@ def test_a_saved_buffer_goes_on_as_its_twin(route, kind, tau, tmp_path):
     parts, buffer, twin = episodes([9, 2, 14, 30, 5, 20]).split(8), build(), build()
     run(buffer, parts[:6]), run(twin, parts[:6])
     assert run(route(buffer, build, tmp_path), parts[6:]) == run(twin, parts[6:])
+
+
+def test_the_cursor_is_followed_by_a_sampler_that_hears_of_writes_late():
+    sampler, storage = slices(10, slice_len=3), LazyTensorStorage(10)
+    buffer = PrioritizedReplayBuffer(alpha=1, beta=1, storage=storage, sampler=sampler, sync=False)
+    for part in episodes([99]).split([10, 14, 13, 62])[:3]:
+        [buffer.extend(piece) for piece in part.split(5)]
+        assert (buffer.sample(300)["time"].view(-1, 3).diff() == 1).all()
 
 
 def test_starts_survive_a_switch_of_tau_and_a_late_priority_is_dropped():

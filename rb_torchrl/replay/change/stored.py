@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from rb_torchrl.replay.change.interface import Transitions
+from rb_torchrl.replay.rows.episodes import Episodes
 from rb_torchrl.replay.rows.transitions import TransitionReader
 from rb_torchrl.replay.stores.base import ALL, WeightStore
 
@@ -20,6 +21,26 @@ class Decays:
 
     def set(self, partition: int, rows: np.ndarray, decays: np.ndarray) -> None:
         self.store.set_decay(self.store.partitions.slots(partition, rows), decays)
+
+
+class SliceDecays(Decays):
+    """A slice is as out of date as its most contradicted row, so its start gets that decay."""
+
+    def __init__(self, store: WeightStore, episodes: Episodes) -> None:
+        super().__init__(store)
+        self.episodes = episodes
+
+    def get(self, partition: int, rows: Any = ALL) -> np.ndarray:
+        return self.episodes.own_decay[: self.store.filled[0]][rows].copy()
+
+    def set(self, partition: int, rows: np.ndarray, decays: np.ndarray) -> None:
+        self.episodes.own_decay[rows] = decays
+        self.spread()
+
+    def spread(self) -> None:
+        decays = self.episodes.slice_decays(self.store.filled.item(0))
+        moved = np.flatnonzero(decays != super().get(0))
+        super().set(0, moved, decays[moved])
 
 
 class StoredRun:

@@ -117,7 +117,7 @@ class TransitionReader:
         return _usable(found, found.ended if moving else None)
 
     def find_stride(self, partition: int) -> int:
-        """Where environments take turns, the nearest state is as many rows away as they are many."""
+        """How many environments take turns: the nearest state is that many rows away."""
         roles, store = self.roles, self.store
         if not roles.followed or roles.steps or self.storage.ndim > 1:
             return math.prod(self.storage.shape[1:]) if self.storage.ndim > 1 else 1

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.data import Storage, TensorDictMaxValueWriter
 
 from rb_torchrl.replay import inputs, private
-from rb_torchrl.replay.change.stored import Decays
+from rb_torchrl.replay.change.stored import Decays, SliceDecays
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted, whole
 from rb_torchrl.replay.inputs import PerRun
 from rb_torchrl.replay.private import eagerly, under_compile
@@ -24,29 +24,9 @@ from rb_torchrl.replay.samplers.base import unravel
 from rb_torchrl.replay.samplers.recency import RecencyPrioritizedSampler
 from rb_torchrl.replay.samplers.writes import width_of
 from rb_torchrl.replay.saving.sampler_state import refusing_damage
-from rb_torchrl.replay.stores.base import ALL, NEVER, WeightStore
+from rb_torchrl.replay.stores.base import NEVER
 
 IN_TURN = "slices need rows that are stored in the order of time, which {} does not keep"
-
-
-class SliceDecays(Decays):
-    """A slice is as out of date as its most contradicted row, so its start gets that decay."""
-
-    def __init__(self, store: WeightStore, episodes: Episodes) -> None:
-        super().__init__(store)
-        self.episodes = episodes
-
-    def get(self, partition: int, rows: Any = ALL) -> np.ndarray:
-        return self.episodes.own_decay[: self.store.filled[0]][rows].copy()
-
-    def set(self, partition: int, rows: np.ndarray, decays: np.ndarray) -> None:
-        self.episodes.own_decay[rows] = decays
-        self.spread()
-
-    def spread(self) -> None:
-        decays = self.episodes.slice_decays(self.store.filled.item(0))
-        moved = np.flatnonzero(decays != super().get(0))
-        super().set(0, moved, decays[moved])
 
 
 class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSamplerBase):
@@ -72,6 +52,8 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
         span: Lets a slice run into its episode's end: down to two rows if True, or by up to this
             many rows. Of a pair, the first is for the episode's start, which is not supported.
     """
+
+    _last_written: int | None
 
     def __init__(
         self,
@@ -175,8 +157,8 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
             grid["starts"] += filled - before  # A new slot is not barred.
         # Rows that are assigned in place, or only marked, leave the cursor where it is.
         old, cursor, last = grid["cursor"], private.last_written(storage), slots.item(-1) // width
-        if cursor == last or filled > before:
-            grid["cursor"] = last if cursor is None else cursor
+        if cursor == last or cursor != self._last_written or filled > before:
+            grid["cursor"], self._last_written = last if cursor is None else cursor, cursor
         self._mark(slots, prepared[1])
         if grid["cursor"] != old and (slots.item(0) // width - old) % grid["times"] != 1:
             self._review_starts(np.array([old, grid["cursor"]]) * width)
@@ -281,9 +263,8 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
                 )
             starts, weights = self.draw(storage, self.uniforms(count), False)
             rows, numbers = self.episodes.unroll(starts.numpy(force=not starts.is_cpu), length)
-            slots = (
-                torch.from_numpy(rows) if starts.is_cpu else torch.from_numpy(rows).to(self.device)
-            )
+            slots = torch.from_numpy(rows)
+            slots = slots if starts.is_cpu else slots.to(self.device)
             if not self._frozen:
                 self.count_draws(storage, slots)
             index = (slots,) if storage.ndim == 1 else unravel(slots, storage.shape)
@@ -292,9 +273,9 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
             info = slice_flags(storage, rows, numbers, self.truncated_key, self.init_key)
         info["priority_weight"] = weights.numpy(force=not weights.is_cpu)[numbers]
         tensors = {key: torch.from_numpy(values) for key, values in info.items()}
-        return index, tensors if starts.is_cpu else {
-            k: v.to(self.device) for k, v in tensors.items()
-        }
+        if not starts.is_cpu:
+            tensors = {key: values.to(self.device) for key, values in tensors.items()}
+        return index, tensors
 
     # Keeping the parts in step
 
@@ -308,6 +289,7 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
                 f"has {len(storage)} rows"
             )
         super().attach(storage)
+        self._last_written = private.last_written(storage)
 
     def track_redundancy(self) -> Any:
         raise ValueError(IN_TURN.format('evict="redundant"'))
