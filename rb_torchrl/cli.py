@@ -6,6 +6,7 @@ from importlib import import_module
 
 COMMANDS = {
     "fit": ("rb_torchrl.agent.fit", "train one agent, or a population of independent runs"),
+    "play": ("rb_torchrl.agent.play", "score a checkpoint's greedy policy, and film it"),
     "sweep": ("rb_torchrl.studies.commands", "tune, on this machine or on a Ray cluster"),
     "reproduce": ("rb_torchrl.studies.commands", "make the paper's tables and figures"),
     "report": ("rb_torchrl.studies.commands", "make tables and plots from any runs"),

@@ -4,6 +4,7 @@ import errno
 import io
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +12,7 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_only
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -64,7 +66,9 @@ def test_help_loads_no_torch():
     code = "import sys; from rb_torchrl.cli import main\ntry: main(['--help'])\n"
     code += "finally: assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert all(command in done.stdout for command in ("fit", "sweep", "reproduce", "report"))
+    assert all(
+        command in done.stdout for command in ("fit", "play", "sweep", "reproduce", "report")
+    )
 
 
 def test_the_seed_decides_the_episodes(finished, tmp_path):
@@ -90,8 +94,12 @@ def test_tensorboard_holds_the_episodes_diagnostics_and_pictures(finished):
         assert logged == pytest.approx(table.groupby("episode")[column].mean().to_dict())
     assert [e.value for e in board.Scalars("learning/epsilon")] == pytest.approx([1, 0.99**4])
     assert board.Scalars("replay/effective_horizon")[0].value == pytest.approx(147.4, abs=0.1)
-    assert board.Tags()["images"] == ["grid/greedy_policy", "grid/replay_mass"]
-    for tag in board.Tags()["images"]:
+    assert board.Tags()["images"] == [
+        "grid/greedy_policy",
+        "grid/replay_mass",
+        "replay/weight_by_age",
+    ]
+    for tag in board.Tags()["images"][:2]:
         picture = Image.open(io.BytesIO(board.Images(tag)[0].encoded_image_string))
         assert (
             sum(pixels > 400 for pixels, _ in picture.getcolors(2**16)) > 4
@@ -269,3 +277,60 @@ def test_a_gpu_fit_logs_and_resumes_on_the_cpu(tmp_path):
     assert events(folder).Images("grid/replay_mass")
     resumed = fit(tmp_path, "--ckpt_path", folder / "checkpoints/last.ckpt")
     assert len(pd.read_csv(resumed / "episodes.csv")) == 15
+
+
+def test_play_scores_and_films_the_greedy_policy(finished, tmp_path, capsys):
+    path = finished / "checkpoints/last.ckpt"
+    main(["play", str(path), "--run=2", "--episodes=3", f"--gif={tmp_path / 'film.gif'}"])
+    steps, _ = SarsaModule.load_from_checkpoint(path).score(3)
+    assert f"{steps[2].mean():.1f} steps per episode" in capsys.readouterr().out
+    assert Image.open(tmp_path / "film.gif").size == (48, 32)
+    with pytest.raises(SystemExit, match="2"):
+        main(["play", str(path), "--run=3"])
+    assert "--run must be from 0 to 2" in capsys.readouterr().err
+
+
+def test_a_fit_of_format_1_loads_with_its_config(tmp_path):
+    (path := tmp_path / "checkpoints/last.ckpt").parent.mkdir()
+    path.write_bytes((Path(__file__).parent / "formats/1/last.ckpt").read_bytes())
+    with pytest.raises(ValueError, match=r"config\.yaml"):
+        SarsaModule.load_from_checkpoint(path)
+    model = {"runs": 2, "capacity": 60, "hidden": [4], "env.max_steps": 25, "sampler.tau": 0.1}
+    config = load_config(overrides={f"model.{name}": value for name, value in model.items()})
+    (tmp_path / "config.yaml").write_text(yaml.dump(config))
+    assert len(SarsaModule.load_from_checkpoint(path).episodes) == 6
+
+
+def test_configs_in_the_wrong_order_are_refused(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", "--config", "agents/uniform", "-c", "blocking_maze"])
+    assert "overwrites model.sampler.alpha" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="task's config first"):
+        load_config("agents/online", "random_walk")
+    assert load_config("agents/recency", "blocking_maze") == load_config("blocking_maze")
+    with pytest.warns(UserWarning, match="overwrites model.lr"), pytest.raises(SystemExit):
+        main(["fit", "--model.lr", "0.1", "--config=blocking_maze", "--print_config"])
+
+
+def test_a_slurm_job_is_not_taken_for_one_rank_of_many(finished, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    monkeypatch.setattr(rank_zero_only, "rank", 1)  # As Lightning sets it on import.
+    assert len(events(folder := fit(tmp_path)).Scalars("episode/steps")) == 5
+    assert episodes(folder) == episodes(finished)
+    assert len(train(load_config("blocking_maze", overrides=SMALL)).episodes) == 15
+
+
+@pytest.mark.skipif(not find_spec("mujoco"), reason="needs the mujoco extra")
+def test_sac_is_fitted_branched_and_played_from_its_config(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    small = ["--model.env.max_episode_steps=5", "--model.warm_up=8", "--model.capacity=50"]
+    main(["fit", "--config=half_cheetah", *small, "--trainer.max_epochs=2"])
+    trunk, branch = (tmp_path / f"logs/lightning_logs/version_{n}" for n in range(2))
+    resume = f"--config={trunk}/config.yaml", f"--ckpt_path={trunk}/checkpoints/last.ckpt"
+    uniform = "--model.sampler=rb_torchrl.rivals.UniformSampler"
+    main(["fit", *resume, uniform, "--trainer.max_epochs=3"])
+    assert episodes(branch).startswith(episodes(trunk))
+    assert events(branch).Scalars("replay/effective_sample_size")[-1].value == pytest.approx(15)
+    main(["play", f"{branch}/checkpoints/last.ckpt", "--episodes=1", "--no-gif"])
+    assert "5.0 steps per episode" in capsys.readouterr().out.splitlines()[-1]

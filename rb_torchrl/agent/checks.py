@@ -1,16 +1,12 @@
 """Refusals, by name, of settings that cannot work."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from rb_torchrl.replay.inputs import PerRun
-from rb_torchrl.replay.saving.migrations import FORMAT
-
-if TYPE_CHECKING:
-    from rb_torchrl.agent.module import SarsaModule
 
 SEEDS_PER_GLOBAL_SEED = 2**20
 
@@ -64,20 +60,22 @@ def budget(max_epochs: int | None) -> float:
     return np.inf if max_epochs is None or max_epochs < 0 else max_epochs
 
 
-def check_trainer(trainer: Any) -> None:
+def check_trainer(trainer: Any, takes_max_steps: bool = False) -> None:
     """Lightning would accept these and then ignore them, or train something else."""
     one_batch = "an epoch is one episode of every run; set max_epochs or max_time"
-    scale_out = "use model.runs or `rb-torchrl sweep` to scale out"
+    scale_out = "use `rb-torchrl sweep`, model.runs or model.copies to scale out"
     own_updates = "the module makes its own float32 updates"
     no_evaluation = "there is no validation loop"
-    # Lightning itself refuses gradient clipping and accumulation under manual optimisation.
+    clipping = "the module makes its own updates; OffPolicyModule has model.max_grad_norm"
+    # Lightning itself refuses gradient accumulation under manual optimisation.
     for name, value, works, why in (
         ("num_nodes", trainer.num_nodes, 1, scale_out),
         ("devices", trainer.world_size, 1, scale_out),
         ("precision", trainer.precision, "32-true", own_updates),
-        ("gradient_clip_algorithm", trainer.gradient_clip_algorithm, None, own_updates),
+        ("gradient_clip_val", trainer.gradient_clip_val or None, None, clipping),
+        ("gradient_clip_algorithm", trainer.gradient_clip_algorithm, None, clipping),
         ("fast_dev_run", trainer.fast_dev_run, False, one_batch),
-        ("max_steps", trainer.max_steps, -1, one_batch),
+        ("max_steps", -1 if takes_max_steps else trainer.max_steps, -1, one_batch),
         ("min_steps", trainer.min_steps, None, one_batch),
         ("overfit_batches", trainer.overfit_batches, 0, one_batch),
         ("limit_train_batches", trainer.limit_train_batches, 1, one_batch),
@@ -86,39 +84,3 @@ def check_trainer(trainer: Any) -> None:
     ):
         if value != works:
             raise ValueError(f"trainer.{name} must be {works}, got {value}: {why}")
-
-
-def structure(module: "SarsaModule") -> dict[str, Any]:
-    """The settings that the saved state depends on. All others may change on resuming."""
-    network = module.learner.network
-    shapes = [weight for weight, *_ in network.layers]
-    return {
-        "model.runs": module.runs,
-        "model.seeds (or seed_everything)": module.seeds,
-        "model.env": type(module.task.env).__name__,
-        "model.hidden": shapes if network.bias else [*shapes, "model.bias: false"],
-        "model.capacity": module.memory.capacity,
-        "whether model.batch_size leaves room for replay": module.memory.draws > 0,
-        "whether model.target_period is set": module.learner.target_period is not None,
-    }
-
-
-def check_checkpoint(
-    checkpoint: Mapping[str, Any], module: "SarsaModule", episodes: int | None
-) -> None:
-    """Refuse a checkpoint that does not fit `module`, or is past `episodes` already."""
-    found = checkpoint.get("rb_torchrl", {}).get("format")
-    if found not in range(1, FORMAT + 1):  # Only the buffer's part differs between formats.
-        raise ValueError(
-            f"ckpt_path must be a checkpoint of SarsaModule in a format from 1 to {FORMAT}, "
-            f"got format {found}"
-        )
-    for name, value in structure(module).items():
-        if value != (saved := checkpoint["rb_torchrl"]["structure"][name]):
-            raise ValueError(
-                f"{name} cannot change on resuming: the checkpoint has {saved}, got {value}. "
-                "Resume with the config.yaml of that fit"
-            )
-    most = int(checkpoint["rb_torchrl"]["tally"]["ended"].max())
-    enough = f"at least {most}, the most episodes that a run of the checkpoint has ended"
-    require(most <= budget(episodes), "trainer.max_epochs", episodes, enough)

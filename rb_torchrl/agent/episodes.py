@@ -34,6 +34,16 @@ class Tally:
         self.returns[runs] += rewards
         return [self._end(run) for run in runs[done].tolist() if run not in self.diverged]
 
+    def add(self, run: int, steps: int, total_reward: float) -> Episode:
+        """Count a whole episode at once."""
+        self.steps[run] += steps
+        self.returns[run] += total_reward
+        return self._end(run)
+
+    def abandon(self) -> None:
+        """Leave out the episodes that have not ended."""
+        self.started_at[:], self.returns[:] = self.steps, 0.0
+
     def stop(self, runs: np.ndarray) -> None:
         """Note that `runs` diverged in their present episode."""
         self.diverged.update(zip(runs.tolist(), (self.ended[runs] + 1).tolist(), strict=True))

@@ -38,7 +38,7 @@ class EpisodeFiles(Callback):
         for run in news:
             rank_zero_warn(
                 f"Run {run} diverged in episode {module.diverged[run]} and was stopped. "
-                "A smaller model.lr may help."
+                "A smaller step size (lr) may help."
             )
         self._reported.update(news)
         if news or time.monotonic() - self._written_at >= CSV_SECONDS:
@@ -75,6 +75,7 @@ class TimedCheckpoint(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         last = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        last |= 0 <= trainer.max_steps <= trainer.global_step
         if last or time.monotonic() - self._saved_at >= self.seconds:
             with replacing(log_folder(trainer) / "checkpoints" / "last.ckpt") as partial:
                 trainer.save_checkpoint(partial, weights_only=False)

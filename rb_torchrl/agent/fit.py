@@ -6,21 +6,23 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from rb_torchrl.agent.checks import check_checkpoint, check_trainer
+from rb_torchrl.agent.base import AgentModule
+from rb_torchrl.agent.checkpoints import check_checkpoint, read_checkpoint
+from rb_torchrl.agent.checks import check_trainer
 from rb_torchrl.agent.config import (
     Parser,
     add_fit_options,
+    chosen_module,
+    one_process,
     quiet_lightning,
     refuse_blanks,
     value_errors,
 )
 from rb_torchrl.agent.files import EpisodeFiles, TimedCheckpoint, log_folder
-from rb_torchrl.agent.module import SarsaModule
 from rb_torchrl.agent.progress import EpisodeBar
 from rb_torchrl.shipped import find_config
 
@@ -28,16 +30,17 @@ from rb_torchrl.shipped import find_config
 class FitCLI(LightningCLI):
     """Parses the arguments and builds the module and the trainer."""
 
-    model: SarsaModule
+    model: AgentModule
+    model_class: type[AgentModule]
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # As the base class, less `--data`: the module makes its own.
-        parser.add_lightning_class_args(SarsaModule, "model")
+        parser.add_lightning_class_args(self.model_class, "model")
         parser.add_lightning_class_args(Trainer, "trainer")
         add_fit_options(parser)
 
     def before_instantiate_classes(self) -> None:
-        refuse_blanks(self.config.model.as_dict())
+        refuse_blanks(self.config.model.as_dict(), self.model_class)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options = self.config_init.trainer
@@ -50,17 +53,20 @@ class FitCLI(LightningCLI):
             callbacks.append(EpisodeBar())
         if options.enable_checkpointing is not False:
             callbacks.append(TimedCheckpoint(self.config.checkpoint_seconds))
-        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        return super().instantiate_trainer(
+            callbacks=callbacks, plugins=options.plugins or one_process(), **kwargs
+        )
 
 
 def fit(argv: list[str]) -> None:
     """Train as the command-line arguments say."""
     with value_errors(), quiet_lightning():
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+        arguments = _with_config_paths(argv)
         try:
             cli = FitCLI(
-                SarsaModule,
-                args=_with_config_paths(argv),
+                chosen_module(arguments),
+                args=arguments,
                 run=False,
                 seed_everything_default=0,
                 save_config_callback=SaveConfigCallback,
@@ -74,9 +80,9 @@ def fit(argv: list[str]) -> None:
                     "exit_on_error": False,
                 },
             )
-            check_trainer(cli.trainer)
+            check_trainer(cli.trainer, cli.model.TAKES_MAX_STEPS)
             if cli.config.ckpt_path is not None:
-                checkpoint = _read_checkpoint(Path(cli.config.ckpt_path))
+                checkpoint = read_checkpoint(cli.config.ckpt_path, mapped=True)
                 check_checkpoint(checkpoint, cli.model, cli.trainer.max_epochs)
             cli.trainer.fit(cli.model, ckpt_path=cli.config.ckpt_path, weights_only=True)
         except MisconfigurationException as error:
@@ -87,35 +93,27 @@ def fit(argv: list[str]) -> None:
 
 
 def _with_config_paths(argv: list[str]) -> list[str]:
+    """With each config as the one argument `--config=PATH`."""
     resolved: list[str] = []
     for argument in argv:
         flag, _, name = argument.partition("=")
         if resolved[-1:] in (["--config"], ["-c"]):
-            argument = str(find_config(argument))
-        elif flag == "--config" and name:
-            argument = f"--config={find_config(name)}"
-        resolved.append(argument)
+            resolved[-1] = f"--config={find_config(argument)}"
+        elif flag in ("--config", "-c") and name:
+            resolved.append(f"--config={find_config(name)}")
+        else:
+            resolved.append(argument)
     return resolved
 
 
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"ckpt_path must be a file, got {str(path)!r}")
-    try:
-        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
-    except Exception as error:  # torch raises a different kind for each sort of damage
-        raise ValueError(
-            f"ckpt_path must be a whole checkpoint of `rb-torchrl fit`, got {str(path)!r}, "
-            "which cannot be read as one"
-        ) from error
-
-
-def _summarise(module: SarsaModule, folder: Path) -> None:
+def _summarise(module: AgentModule, folder: Path) -> None:
     if len(module.diverged) == module.runs:
-        raise ValueError(f"every run diverged ({folder / 'diverged.csv'}); try a smaller model.lr")
-    steps = [episode.steps for episode in module.episodes]
+        raise ValueError(f"every run diverged ({folder / 'diverged.csv'}); try a smaller lr")
+    count = len(episodes := module.episodes)
+    steps = sum(episode.steps for episode in episodes) / max(count, 1)
+    total = sum(episode.return_ for episode in episodes) / max(count, 1)
     stopped = f", {len(module.diverged)} diverged" if module.diverged else ""
     print(
-        f"{sum(steps) / max(len(steps), 1):.1f} steps per episode over {len(steps)} episodes "
+        f"{steps:.1f} steps per episode and a mean return of {total:.4g} over {count} episodes "
         f"in all, from {module.runs} run{'s' * (module.runs > 1)}{stopped}. Results are in {folder}"
     )

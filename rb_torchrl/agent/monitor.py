@@ -1,7 +1,9 @@
-"""What a fit shows in TensorBoard, or in any other Lightning logger."""
+"""What a fit shows to Lightning's callbacks, in TensorBoard, and in any other logger."""
 
 import math
-from collections import deque
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from io import BytesIO
 from statistics import fmean
 from typing import Any
@@ -12,153 +14,173 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from PIL.Image import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch import Tensor
-from torch.utils.tensorboard.summary import hparams
+from torch.utils.tensorboard.summary import hparams, text
 
-from rb_torchrl.agent import pictures
+from rb_torchrl.agent.age_chart import AgeChart
 from rb_torchrl.agent.episodes import Episode
-from rb_torchrl.agent.exploration import epsilon_schedule
-from rb_torchrl.agent.learner import Cohort
-from rb_torchrl.envs import GridWorld
+from rb_torchrl.replay.change.watcher import Change
+from rb_torchrl.replay.samplers.base import BaseSampler
 
-SCORE = "episode/steps_so_far"
+SCORES = ("episode/steps_so_far", "episode/return_so_far")
 PICTURE_PERIOD = 20
-RECENT_UPDATES = 32
 # The paper's effective horizon ends where a row has faded to this share of its weight.
 HORIZON_SHARE = 0.01
 
 
 class Monitor(Callback):
-    """Logs each episode's mean over all runs, and diagnostics and pictures of run 0.
+    """Logs each episode's mean over all runs, and diagnostics, changes and pictures of run 0.
 
-    The step of every tag is the episode. Runs do not wait for each other, so the module calls
-    `after_episode` when a run ends one, which may be epochs before the slowest does.
+    The step of every tag is the episode. Every scalar also goes to `trainer.callback_metrics`.
     """
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        module.monitor = self
-        self._loggers, self._period = trainer.loggers, trainer.log_every_n_steps
+        self._hook = partial(self._after_episode, module)
+        module.episode_hooks.append(self._hook)
+        self._trainer, self._period = trainer, trainer.log_every_n_steps
+        monitored = [getattr(callback, "monitor", None) for callback in trainer.callbacks]
+        if any(str(tag).startswith(("learning/", "replay/")) for tag in monitored):
+            self._period = 1  # A stale value would count as an epoch without improvement.
         self._boards = [
             logger.experiment._get_file_writer()
-            for logger in self._loggers
+            for logger in trainer.loggers
             if isinstance(logger, TensorBoardLogger)
         ]
-        self._updates: deque[tuple[Tensor, Tensor]] = deque(maxlen=RECENT_UPDATES)
-        self._total_steps = 0.0
-        self._log_settings(module.settings)
+        self._others = [each for each in trainer.loggers if not isinstance(each, TensorBoardLogger)]
+        self._totals, self._told, self._chart = np.zeros(2), 0, AgeChart()
+        self._log_settings(_settings(module))
         # A resumed fit has a new folder, which gets the whole learning curve.
         for episode in range(1, trainer.current_epoch + 1):
             self._log_means(module, episode)
+        self._tell_changes(module)
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         self._log_means(module, trainer.current_epoch + 1)
 
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if (last := len(module.tally.by_run[0])) % PICTURE_PERIOD and last > 1:
+            self._show_chart(last)
+
     def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
-        module.monitor = None
+        self.on_exception(trainer, module, None)
 
-    def after_update(self, cohort: Cohort, errors: Tensor, weights: Tensor) -> None:
-        if cohort.runs[0] == 0:
-            self._updates.append((errors, weights))
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException | None) -> None:
+        if hook := vars(self).pop("_hook", None):
+            module.episode_hooks.remove(hook)
 
-    def after_episode(self, module: Any, cohort: Cohort, episode: Episode) -> None:
+    def _after_episode(self, module: Any, episode: Episode) -> None:
         run, number = episode[:2]
         if run != 0:
             return
+        self._tell_changes(module, number)
         if number == 1 or (self._period and number % self._period == 0):
-            self._log(self._learning(module, number) | _replay(module.memory), number)
-        due = number == 1 or number % PICTURE_PERIOD == 0
-        if due and self._boards and isinstance(module.task.env, GridWorld):
-            self._show(_pictures(module, cohort, number), number)
+            stats = replay_statistics(module.sampler, 0)
+            self._log(module.diagnostics(number) | stats, number)
+            if self._boards and module.sampler:
+                self._chart.add(number, module.sampler)
+        if self._boards and (number == 1 or number % PICTURE_PERIOD == 0):
+            self._show(module.pictures(number), number)
+            self._show_chart(number)
 
     def _log_means(self, module: Any, number: int) -> None:
         if not (episodes := module.tally.nth(number)):
             return
-        steps = fmean(episode.steps for episode in episodes)
-        self._total_steps += steps
-        scalars = {
-            "episode/steps": steps,
-            "episode/return": fmean(episode.return_ for episode in episodes),
-            SCORE: self._total_steps / number,
-        }
+        means = fmean(e.steps for e in episodes), fmean(e.return_ for e in episodes)
+        self._totals += means
+        tags = "episode/steps", "episode/return", *SCORES
+        scalars = dict(zip(tags, (*means, *self._totals / number), strict=True))
         if len(episodes) < module.runs:
             scalars["episode/diverged_runs"] = module.runs - len(episodes)
         self._log(scalars, number)
 
-    def _learning(self, module: Any, number: int) -> dict[str, float]:
-        epsilon = epsilon_schedule(np.array([number - 1]), module.schedules)[0, 0]
-        scalars = {"learning/epsilon": epsilon}
-        if self._updates:
-            errors, weights = (
-                np.array([batch.numpy(force=True)[0] for batch in batches], np.float64)
-                for batches in zip(*self._updates, strict=True)
-            )
-            scalars["learning/loss"] = (weights * errors**2).mean()
-            scalars["learning/td_error"] = np.abs(errors).mean()
-            scalars["replay/importance_weight"] = weights.mean()
-            scalars["replay/importance_weight_min"] = weights.min()
-        return scalars
+    def _tell_changes(self, module: Any, now: int | None = None) -> None:
+        """Write the changes that are news: at episode `now`, or else where each was found."""
+        sampler = module.sampler
+        if not (self._boards and hasattr(sampler, "changes")):
+            return
+        news, self._told = sampler.change_count(0) - self._told, sampler.change_count(0)
+        if news <= 0:
+            return
+        ends = np.cumsum([episode.steps for episode in module.tally.by_run[0]])
+        lines = defaultdict(list)
+        for change in sampler.changes(0)[-news:]:
+            episode = now or min(int(ends.searchsorted(change.found)) + 1, len(ends))
+            lines[episode].append(_in_words(change))
+        for episode, told in lines.items():
+            for board in self._boards:
+                board.add_summary(text("replay/change", "\n\n".join(told)), episode)
 
     def _log(self, scalars: dict[str, float], step: int) -> None:
-        # One event for all of them: `add_scalar` would cost a quarter of a learning step each.
+        # `self.log` and `add_scalar` would each cost a quarter of a learning step for each tag.
+        numbers = torch.tensor(list(scalars.values()), dtype=torch.float32)
+        self._trainer.callback_metrics.update(zip(scalars, numbers.unbind(), strict=True))
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         for board in self._boards:
             board.add_summary(Summary(value=values), step)
-        for logger in self._loggers:
-            if not isinstance(logger, TensorBoardLogger):
-                logger.log_metrics(scalars, step)
+        for logger in self._others:
+            logger.log_metrics(scalars, step)
+
+    def _show_chart(self, step: int) -> None:
+        if self._chart.columns:
+            self._show({"replay/weight_by_age": self._chart.draw()}, step)
 
     def _show(self, images: dict[str, Image], step: int) -> None:
-        summary = Summary()
         for tag, image in images.items():
             image.save(png := BytesIO(), "PNG", compress_level=1)
             encoded = Summary.Image(
                 height=image.height, width=image.width, encoded_image_string=png.getvalue()
             )
-            summary.value.add(tag=tag, image=encoded)
-        for board in self._boards:
-            board.add_summary(summary, step)
+            for board in self._boards:
+                board.add_summary(Summary(value=[Summary.Value(tag=tag, image=encoded)]), step)
 
     def _log_settings(self, settings: dict[str, Any]) -> None:
-        # `log_hyperparams` would add a false point to the score's curve.
+        # `log_hyperparams` would add a false point to the scores' curves.
         for board in self._boards:
-            for summary in hparams(settings, {SCORE: 0})[:2]:
+            for summary in hparams(settings, dict.fromkeys(SCORES, 0))[:2]:
                 board.add_summary(summary)
-        for logger in self._loggers:
-            if not isinstance(logger, TensorBoardLogger):
-                logger.log_hyperparams(settings)
+        for logger in self._others:
+            logger.log_hyperparams(settings)
 
 
-def describe(module: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The hyperparameters, as numbers and text, from the `arguments` of the module."""
-    sampler = module.memory.sampler
-    settings = dict(arguments)
-    settings |= {name: getattr(sampler, name) for name in sampler.SETTINGS}
-    settings |= {"env": type(module.task.env).__name__, "runs": module.runs}
-    settings["seeds"] = str(module.seeds[0]) + ", ..." * (module.runs > 1)
-    return {
-        name: value if isinstance(value, int | float) else str(value)
-        for name, value in settings.items()
-        if not callable(value)
-    }
-
-
-def _replay(memory: Any) -> dict[str, float]:
-    if not memory.draws:
-        return {}
-    stats = memory.sampler.stats(partition=0)
+def replay_statistics(sampler: BaseSampler | None, run: int) -> dict[str, float]:
+    """A run's `replay/` scalars, by tag."""
+    stats = sampler.stats(partition=run) if sampler else {}
     if stats.get("tau", 0) > 0:
         stats["effective_horizon"] = -math.log(HORIZON_SHARE) / stats["tau"]
     return {f"replay/{name}": value for name, value in stats.items()}
 
 
-def _pictures(module: Any, cohort: Cohort, episode: int) -> dict[str, Image]:
-    env, memory = module.task.env, module.memory
-    grid = env.grid(0)
-    states = torch.arange(grid.size, device=module.device).unsqueeze(0)
-    values = cohort.network([weight[:1] for weight in cohort.weights], states)[0].numpy(force=True)
-    images = {"grid/greedy_policy": pictures.greedy_policy(grid, env.moves, values, episode)}
-    if memory.draws:
-        cells, probabilities = memory.replay_mass(run=0)
-        mass = np.bincount(cells, probabilities, grid.size)
-        images["grid/replay_mass"] = pictures.replay_mass(grid, mass, episode)
-    return images
+def _in_words(change: Change) -> str:
+    rows = f"Faded {change.faded:,} transitions and restored {change.restored:,}."
+    if change.key is None:
+        return f"**Marked** at transition {change.found:,}. {rows}"
+    key = change.key if isinstance(change.key, str) else ".".join(change.key)
+    where = key if change.variable is None else f"{key}[{change.variable}]"
+    return (
+        f"**Found in `{where}`** at transition {change.found:,}, "
+        f"{change.found - change.began:,} after it began. {rows}"
+    )
+
+
+def _settings(module: Any) -> dict[str, Any]:
+    """The hyperparameters, as numbers and text."""
+    arguments, sampler = dict(module.recipe["arguments"]), module.memory.sampler
+    seeds = module.task.seeds
+    for told_below in ("sampler", "seed"):
+        arguments.pop(told_below, None)
+    settings = dict(_flattened(arguments))
+    settings |= {name: getattr(sampler, name) for name in getattr(sampler, "SETTINGS", ())}
+    settings |= {"env": type(module.task.env).__name__, "sampler": type(sampler).__name__}
+    settings |= {"runs": module.runs, "seeds": str(seeds[0]) + ", ..." * (len(seeds) > 1)}
+    return {
+        name: value if isinstance(value, int | float) else str(value)
+        for name, value in settings.items()
+    }
+
+
+def _flattened(options: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in options.items():
+        if isinstance(value, dict) and "class_path" in value:
+            yield prefix + name, value["class_path"].rpartition(".")[2]
+            yield from _flattened(value.get("init_args", {}), f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

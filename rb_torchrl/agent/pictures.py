@@ -57,11 +57,11 @@ def _board(
     for cell, (x, y), colour in zip(cells, corners.tolist(), colours.tolist(), strict=True):
         draw.rectangle((x, y, x + side - 2, y + side - 2), tuple(colour))
         if cell in "SG":
-            draw.text((x + 2, y), cell, INK if cell == "S" else PAPER, _font())
-    draw.text((2, 0), caption, INK, _font(), spacing=2)
+            draw.text((x + 2, y), cell, INK if cell == "S" else PAPER, font())
+    draw.text((2, 0), caption, INK, font(), spacing=2)
     return image, corners + side / 2 - 1, side
 
 
 @cache
-def _font() -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
+def font() -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
     return ImageFont.load_default(13)

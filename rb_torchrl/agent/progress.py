@@ -12,13 +12,13 @@ RECENT_EPISODES = 10
 
 
 class EpisodeBar(ProgressBar):
-    """Shows the episode, the recent steps per episode and the time left."""
+    """Shows the episode, the recent steps and return of an episode, and the time left."""
 
     def __init__(self) -> None:
         super().__init__()
         self._bar: tqdm | None = None
         self._enabled = True
-        self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._recent: deque[tuple[float, float]] = deque(maxlen=RECENT_EPISODES)
 
     def enable(self) -> None:
         self._enabled = True
@@ -40,8 +40,11 @@ class EpisodeBar(ProgressBar):
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         assert self._bar is not None
         if episodes := module.tally.nth(trainer.current_epoch + 1):
-            self._recent.append(fmean(episode.steps for episode in episodes))
-            self._bar.set_postfix_str(f"{fmean(self._recent):.1f} steps/episode", refresh=False)
+            means = fmean(e.steps for e in episodes), fmean(e.return_ for e in episodes)
+            self._recent.append(means)
+            steps, total = map(fmean, zip(*self._recent, strict=True))
+            text = f"{steps:.1f} steps/episode, return {total:.4g}"
+            self._bar.set_postfix_str(text, refresh=False)
         self._bar.update()
 
     def on_train_end(self, *_: Any) -> None:

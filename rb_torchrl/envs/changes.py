@@ -1,11 +1,18 @@
 """Gymnasium wrappers that change a task as its episodes go by."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, SupportsFloat
 
 import numpy as np
 
 from rb_torchrl.envs.extras import gym
+
+
+def wrappers_of(env: gym.Env) -> Iterator[gym.Wrapper]:
+    """The outermost first."""
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
 
 
 class Change(gym.Wrapper):

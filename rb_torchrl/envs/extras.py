@@ -1,5 +1,6 @@
 """The optional packages behind Gymnasium tasks, and how to get them when they are missing."""
 
+from importlib.util import find_spec
 from typing import Any
 
 INSTALL = 'install it with `pip install ".[{}]"` in a clone of rb-torchrl'
@@ -32,6 +33,8 @@ def make(id: str, max_episode_steps: int | None, options: dict[str, Any]) -> gym
     try:
         env = gym.make(id, max_episode_steps, disable_env_checker=True, **options)
     except (gym.error.DependencyNotInstalled, ImportError) as error:
+        if "mujoco" in str(error).lower() and find_spec("mujoco") is None:
+            raise ValueError(f"id {id!r} needs MuJoCo; {INSTALL.format('mujoco')}") from None
         raise ValueError(f"id {id!r} needs a package that is missing: {error}") from None
     except gym.error.Error as error:
         raise ValueError(

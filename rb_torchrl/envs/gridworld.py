@@ -1,6 +1,7 @@
 """A batch of gridworlds, described by text maps and stepped by one compiled loop."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, OneHot, Unbounded
 
 from rb_torchrl.envs.base import ConfigurableEnv
+from rb_torchrl.replay import private
 from rb_torchrl.streams import Streams
 
 COLOURS = {".": (245, 245, 245), "#": (55, 60, 70), "S": (190, 215, 245), "G": (70, 175, 100)}
@@ -46,12 +48,14 @@ def _move(
 class GridWorld(ConfigurableEnv):
     """Independent copies of a gridworld with one-hot observations and a reward of 1 at a goal.
 
-    A new task passes its maps and overrides `layout_after` to say when each is in force.
+    `changes` says when each map is in force. For any other rule, override `layout_after`.
 
     Args:
         batch_size: The number of copies, or their shape.
         maps: The layouts, all of one size, as rows of `.` (free), `#` (wall), `G` (goal) and `S`
             (start; one of several is picked at random).
+        changes: The numbers of ended episodes at which the next map comes into force. The first
+            map follows the last.
         slip: The probability that a random move replaces the chosen one.
         max_steps: The step at which an episode is truncated.
     """
@@ -65,9 +69,14 @@ class GridWorld(ConfigurableEnv):
         batch_size: int | Sequence[int] = (),
         *,
         maps: Sequence[Sequence[str]],
+        changes: Sequence[int] = (),
         slip: float = 0.0,
         max_steps: int = 1000,
     ) -> None:
+        if any(earlier >= later for earlier, later in pairwise([-1, *changes])):
+            raise ValueError(f"changes must be rising episode counts, got {list(changes)}")
+        if len(changes) and len(maps) < 2:
+            raise ValueError(f"maps must be two or more for changes {list(changes)}, got one")
         if not 0 <= slip <= 1:
             raise ValueError(f"slip must be a probability from 0 to 1, got {slip}")
         if max_steps < 1:
@@ -75,7 +84,8 @@ class GridWorld(ConfigurableEnv):
         shape = torch.Size([batch_size] if isinstance(batch_size, int) else batch_size)
         super().__init__(batch_size=shape)
         self.slip, self.max_steps = slip, max_steps
-        self.maps = _parse(maps)
+        self.maps, self.changes = _parse(maps), np.array(changes, np.int64)
+        self._held: np.ndarray | None = None
         cells = self.maps.reshape(len(maps), -1)
         self._successors = np.stack([_successors(grid, self.moves) for grid in self.maps])
         self._goals = cells == "G"
@@ -100,7 +110,11 @@ class GridWorld(ConfigurableEnv):
 
     def layout_after(self, episodes: np.ndarray) -> np.ndarray:
         """The index of the map for each copy's next episode, given how many it has ended."""
-        return np.zeros_like(episodes)
+        return self.changes.searchsorted(episodes, side="right") % len(self.maps)
+
+    def hold_changes(self) -> None:
+        """Keep the map of each copy's last ended episode, until a state is loaded."""
+        self._held = np.maximum(self._state[EPISODES] - 1, 0)
 
     def grid(self, copy: int = 0) -> np.ndarray:
         """The map that is in force for a copy: characters, [rows, columns]."""
@@ -134,7 +148,7 @@ class GridWorld(ConfigurableEnv):
         return {"copies": torch.tensor(self._state), "streams": torch.tensor(self._streams.state)}
 
     def set_extra_state(self, state: dict[str, torch.Tensor]) -> None:
-        self._state[:] = state["copies"].cpu().numpy()
+        self._state[:], self._held = state["copies"].cpu().numpy(), None
         self._streams.state[:] = state["streams"].cpu().numpy()
 
     def _set_seed(self, seed: int | None) -> None:
@@ -156,7 +170,8 @@ class GridWorld(ConfigurableEnv):
     def _restart(self, copies: np.ndarray) -> None:
         if not len(copies):
             return
-        layouts = self.layout_after(self._state[EPISODES, copies])
+        episodes = self._state[EPISODES] if self._held is None else self._held
+        layouts = self.layout_after(episodes[copies])
         picks = self._streams.uniform(copies, 1)[:, 0] * self._start_counts[layouts]
         self._state[CELL, copies] = self._starts[layouts, picks.astype(np.int64)]
         self._state[LAYOUT, copies] = layouts
@@ -187,7 +202,7 @@ class GridWorld(ConfigurableEnv):
         shape = (*self._shape, -1)
         tensors = {key: torch.from_numpy(value.reshape(shape)) for key, value in columns.items()}
         # The shapes are right by construction, and checking them costs more than the step.
-        return TensorDict._new_unsafe(tensors, self._shape)
+        return private.unchecked(tensors, self._shape)
 
 
 def _parse(maps: Sequence[Sequence[str]]) -> np.ndarray:

@@ -1,5 +1,7 @@
-"""Any Gymnasium task with discrete actions, as a batch of independent copies."""
+"""Any Gymnasium task with Discrete or Box actions, as a batch of independent copies."""
 
+import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +13,11 @@ from torchrl.envs import GymWrapper
 from rb_torchrl.envs.base import ConfigurableEnv
 from rb_torchrl.envs.copies import Copies
 from rb_torchrl.envs.extras import gym, make
+from rb_torchrl.replay import private
 from rb_torchrl.streams import Streams
 
 Wrap = Callable[[gym.Env], gym.Env]
+DISPLAYS = ("DISPLAY", "WAYLAND_DISPLAY")
 
 
 class GymTask(ConfigurableEnv):
@@ -30,6 +34,7 @@ class GymTask(ConfigurableEnv):
     """
 
     batch_locked = True
+    id = ""
 
     def __init__(
         self,
@@ -44,6 +49,7 @@ class GymTask(ConfigurableEnv):
         if max_episode_steps is not None and max_episode_steps < 1:
             raise ValueError(f"max_episode_steps must be at least 1, got {max_episode_steps}")
         super().__init__(batch_size=torch.Size([batch_size]))
+        self.id = id
         self.copies = Copies(
             [
                 _prepare(make(id, max_episode_steps, options or {}), wrappers or [])
@@ -60,6 +66,25 @@ class GymTask(ConfigurableEnv):
         if len(seeds) != self.copies.num_envs:
             raise ValueError(f"seeds must have {self.copies.num_envs} entries, got {len(seeds)}")
         self.copies.streams = Streams(seeds, "gymnasium")
+
+    def hold_changes(self) -> None:
+        """Keep the task as it was in each copy's last ended episode, until a state is loaded."""
+        self.copies.hold_changes()
+
+    def render(self, copy: int = 0) -> np.ndarray:
+        """A frame of one copy: uint8, [height, width, 3]."""
+        task = self.copies.envs[copy].unwrapped
+        if "rgb_array" not in task.metadata.get("render_modes", ()):
+            raise ValueError(f"{self.id} does not draw pictures")
+        headless = sys.platform == "linux" and not os.environ.keys() & {*DISPLAYS, "MUJOCO_GL"}
+        if headless and hasattr(task, "mujoco_renderer"):  # Trying can end the process.
+            raise ValueError("without a display, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa")
+        mode, task.render_mode = task.render_mode, "rgb_array"
+        try:
+            frame = np.asarray(task.render())
+        finally:
+            task.render_mode = mode
+        return frame if frame.dtype == np.uint8 else (frame * 255).astype(np.uint8)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, ...]:
         """As in `EnvBase`, without the general key handling that costs more than the step."""
@@ -89,7 +114,7 @@ class GymTask(ConfigurableEnv):
         self.copies.selected = self._selected(tensordict, "_step")
         outcome = self.wrapper._step(tensordict)
         for flag in ("done", "terminated", "truncated"):
-            outcome._set_str(flag, outcome.get(flag).view(-1, 1), validated=True, inplace=False)
+            private.entries(outcome)[flag] = outcome.get(flag).view(-1, 1)
         return outcome.to(self.device) if self.device else outcome
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
@@ -108,18 +133,17 @@ class GymTask(ConfigurableEnv):
         flags = map(torch.from_numpy, np.zeros((3, len(observations), 1), np.bool_))
         ongoing = dict(zip(("done", "terminated", "truncated"), flags, strict=True))
         ongoing["observation"] = torch.from_numpy(observations)
-        return TensorDict._new_unsafe(ongoing, self.batch_size)
+        return private.unchecked(ongoing, self.batch_size)
 
 
 def _prepare(env: gym.Env, wrappers: Sequence[Wrap]) -> gym.Env:
     name = env.spec.id if env.spec else env
     for wrap in wrappers:
         env = wrap(env)
-    if not isinstance(env.action_space, gym.spaces.Discrete):
+    if not isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.Box):
         raise ValueError(
-            f"id must name a task with Discrete actions, got {name!r} with {env.action_space}; "
-            "add gymnasium.wrappers.DiscretizeAction to wrappers, or use the sampler in an agent "
-            "for continuous actions"
+            f"id must name a task with Discrete or Box actions, got {name!r} with "
+            f"{env.action_space}; add a wrapper that makes them so"
         )
     if isinstance(env.observation_space, gym.spaces.Box | gym.spaces.Discrete):
         return env

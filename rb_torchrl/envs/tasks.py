@@ -1,9 +1,6 @@
 """The paper's two tasks."""
 
 from collections.abc import Sequence
-from itertools import pairwise
-
-import numpy as np
 
 from rb_torchrl.envs.gridworld import GridWorld
 
@@ -27,18 +24,12 @@ class BlockingMaze(GridWorld):
         max_steps: int = 1000,
         columns: int = 9,
     ) -> None:
-        if any(earlier >= later for earlier, later in pairwise([-1, *changes])):
-            raise ValueError(f"changes must be rising episode counts, got {list(changes)}")
         if columns < 2:
             raise ValueError(f"columns must be at least 2, got {columns}")
         free, wall, middle = "." * columns, "#" * (columns - 1), columns // 2
         start, goal = (free[:middle] + mark + free[middle + 1 :] for mark in "SG")
         maps = [[start, free, row, free, free, goal] for row in (wall + ".", "." + wall)]
-        super().__init__(batch_size, maps=maps, slip=slip, max_steps=max_steps)
-        self.changes = np.array(changes, np.int64)
-
-    def layout_after(self, episodes: np.ndarray) -> np.ndarray:
-        return self.changes.searchsorted(episodes, side="right") % 2
+        super().__init__(batch_size, maps=maps, changes=changes, slip=slip, max_steps=max_steps)
 
 
 class RandomWalk(GridWorld):

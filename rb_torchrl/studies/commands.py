@@ -22,10 +22,14 @@ def sweep(argv: list[str]) -> None:
     _add_worker_options(parser)
     arguments = parser.parse_args(argv)
     out = arguments.out or Path("logs", Path(arguments.file).stem)
-    runs = _run(arguments.file, out, arguments).drop_duplicates("run")
+    runs = (episodes := _run(arguments.file, out, arguments)).drop_duplicates("run")
+
+    from rb_torchrl.studies.statistics import fitting_metric
+
+    option = " --metric return" * (fitting_metric(episodes) == "return")
     print(
         f"{len(runs)} runs, of which {runs['diverged'].sum()} diverged. "
-        f"For tables and plots: rb-torchrl report {out}"
+        f"For tables and plots: rb-torchrl report {out}{option}"
     )
 
 
@@ -60,7 +64,6 @@ def report(argv: list[str]) -> None:
     parser.add_argument(
         "--metric",
         choices=("steps", "return"),
-        default="steps",
         help="steps per episode, where fewer is better (the default), or return, where more is",
     )
     parser.add_argument(
@@ -89,11 +92,14 @@ def report(argv: list[str]) -> None:
 
     from rb_torchrl.studies.report import write_report
     from rb_torchrl.studies.results import load_results
+    from rb_torchrl.studies.statistics import fitting_metric
 
     first = arguments.paths[0]
     out = arguments.out or (first.parent if first.is_file() else first) / "report"
     episodes = load_results(*arguments.paths)
-    options = arguments.metric, arguments.change, arguments.diverged_as, arguments.top
+    if arguments.metric is None and fitting_metric(episodes) != "steps":
+        print("Fewer steps count as better here; you may want --metric return", file=sys.stderr)
+    options = arguments.metric or "steps", arguments.change, arguments.diverged_as, arguments.top
     print(write_report(episodes, out, *options))
     print(f"Tables and plots are in {out}")
 

@@ -12,8 +12,9 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any, get_args
 
+from rb_torchrl.agent import SarsaModule
 from rb_torchrl.agent.config import load_config
-from rb_torchrl.studies.results import MODEL_PER_RUN
+from rb_torchrl.studies.results import MODEL_PER_RUN, SEEDING
 from rb_torchrl.studies.sweep_file import Trial
 
 
@@ -26,6 +27,11 @@ class Run:
     shared: str
     own: dict[str, float]
     episodes: int
+
+    @property
+    def trains_alone(self) -> bool:
+        """Whether its module has no populations."""
+        return "module" in json.loads(self.shared)
 
     @property
     def key(self) -> str:
@@ -53,6 +59,9 @@ class Population:
 
     def _config(self) -> dict[str, Any]:
         config = json.loads(self.runs[0].shared)
+        if self.runs[0].trains_alone:
+            config["model"]["seed"] = self.runs[0].seed
+            return config
         config["model"] |= {"runs": len(self.runs), "seeds": [run.seed for run in self.runs]}
         for name in self.runs[0].own:
             _holder(config, name)[name] = [run.own[name] for run in self.runs]
@@ -102,7 +111,8 @@ def pack(runs: Iterable[Run], workers: int, size: int) -> list[Population]:
     populations = []
     for group in alike.values():
         group.sort(key=lambda run: run.own.get("lr", 0.0))
-        length = math.ceil(len(group) / math.ceil(len(group) / size))
+        most = 1 if group[0].trains_alone else size
+        length = math.ceil(len(group) / math.ceil(len(group) / most))
         populations += [Population(group[n : n + length]) for n in range(0, len(group), length)]
     share = sum(population.cost for population in populations) / workers
     dealt = []
@@ -119,8 +129,10 @@ def _what_counts(config: dict[str, Any]) -> dict[str, Any]:
     trainer = {name: config["trainer"][name] for name in ("max_epochs", "accelerator", "devices")}
     if (trainer["max_epochs"] or 0) < 1:
         raise ValueError(f"trainer.max_epochs is {trainer['max_epochs']}; a sweep needs 1 or more")
-    model = {key: value for key, value in config["model"].items() if key not in ("runs", "seeds")}
-    return {"trainer": trainer, "model": copy.deepcopy(model)}
+    model = {key: value for key, value in config["model"].items() if key not in SEEDING}
+    # The default module goes unnamed, so that the keys of finished runs stay as they were.
+    module = {"module": config["module"]} if config["module"] != SarsaModule.KIND else {}
+    return module | {"trainer": trainer, "model": copy.deepcopy(model)}
 
 
 def _may_vary(key: str) -> bool:
@@ -133,6 +145,8 @@ def _name(key: str) -> str:
 
 def _per_run(config: dict[str, Any]) -> list[str]:
     """The settings that may differ by run. Of the sampler's, their types say which."""
+    if config["module"] != SarsaModule.KIND:
+        return []
     sampler = config["model"]["sampler"]
     if not isinstance(sampler, dict):
         return list(MODEL_PER_RUN)

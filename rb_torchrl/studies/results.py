@@ -13,6 +13,7 @@ import yaml
 from rb_torchrl.studies.files import read_csv
 
 EPISODES_FILE = "episodes.csv"
+REPLAY_FILE = "replay.csv"
 STORE_FILE = "runs.sqlite"
 MEASURED = ("run", "episode", "steps", "return")
 COLUMNS = ("seed", "diverged", *MEASURED)
@@ -21,6 +22,8 @@ FLAGS = ("diverged", "cut_short")
 # The settings of the module and of its sampler that may have a value for each run.
 MODEL_PER_RUN = ("lr", "epsilon", "epsilon_decay")
 SAMPLER_PER_RUN = ("alpha", "beta", "tau", "min_weight")
+# The settings of a module that choose its runs, which in a sweep is for the sweep to do.
+SEEDING = ("runs", "seeds", "seed")
 
 
 def is_setting(column: str) -> bool:
@@ -157,7 +160,8 @@ def _model_and_seeds(file: Path) -> tuple[dict[str, Any], str]:
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
         config = yaml.load(path.read_bytes(), loader) if path.exists() else {"model": {}}
         model = config["model"]
-        seeds = [model.pop("seeds", None) or config.get("seed_everything"), model.pop("runs", 1)]
+        runs, listed, own = (model.pop(name, None) for name in SEEDING)
+        seeds = [listed or (config.get("seed_everything") if own is None else own), runs or 1]
     except (yaml.YAMLError, LookupError, TypeError, AttributeError):
         raise ValueError(f"{path} is not the config of a fit; restore it or remove it") from None
     return model, str(file if isinstance(seeds[0], bool) else seeds)

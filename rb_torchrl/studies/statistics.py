@@ -15,6 +15,14 @@ RESAMPLES = 2000
 interquartile_mean = partial(stats.trim_mean, proportiontocut=0.25)
 
 
+def fitting_metric(episodes: pd.DataFrame) -> str:
+    """The metric is "steps" if every episode is a race to a goal that pays 1, and else "return"."""
+    played = episodes.dropna(subset="return")
+    steps = played.groupby("return")["steps"].mean()
+    race = set(steps.index) <= {0, 1} and steps.get(0, np.inf) >= steps.get(1, 0)
+    return "steps" if race else "return"
+
+
 def fill_unplayed(episodes: pd.DataFrame, metric: str, value: float | None = None) -> pd.DataFrame:
     """Score the episodes that stopped runs never played.
 

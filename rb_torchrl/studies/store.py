@@ -1,9 +1,10 @@
 """Finished runs, kept in SQLite so that a kill or a full disk loses none of them."""
 
+import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ class Outcome:
     steps: np.ndarray
     returns: np.ndarray
     diverged: bool
+    #: Its sampler's statistics by tag, with the "episode" after which they were taken.
+    replay: list[dict[str, float]] = field(default_factory=list)
 
 
 # Here, so that the process which relays it to the store need not import torch.
@@ -36,21 +39,30 @@ class Store:
                 "CREATE TABLE IF NOT EXISTS runs "
                 "(key TEXT PRIMARY KEY, steps BLOB, returns BLOB, diverged INTEGER)"
             )
+            database.execute("CREATE TABLE IF NOT EXISTS replay (key TEXT PRIMARY KEY, json TEXT)")
 
-    def add(self, outcomes: Iterable[Outcome]) -> None:
+    def add(self, outcomes: Sequence[Outcome]) -> None:
         rows = [
             (o.key, o.steps.astype("<i4").tobytes(), o.returns.astype("<f8").tobytes(), o.diverged)
             for o in outcomes
         ]
         with self._transaction() as database:
             database.executemany("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?)", rows)
+            replay = [(outcome.key, json.dumps(outcome.replay)) for outcome in outcomes]
+            database.executemany("INSERT OR IGNORE INTO replay VALUES (?, ?)", replay)
 
     def outcomes(self) -> dict[str, Outcome]:
         with self._transaction() as database:
-            rows = database.execute("SELECT * FROM runs").fetchall()
+            rows = database.execute("SELECT * FROM runs LEFT JOIN replay USING (key)").fetchall()
         return {
-            key: Outcome(key, np.frombuffer(steps, "<i4"), np.frombuffer(returns, "<f8"), bool(bad))
-            for key, steps, returns, bad in rows
+            key: Outcome(
+                key,
+                np.frombuffer(steps, "<i4"),
+                np.frombuffer(returns, "<f8"),
+                bool(diverged),
+                json.loads(replay or "[]"),
+            )
+            for key, steps, returns, diverged, replay in rows
         }
 
     @contextmanager

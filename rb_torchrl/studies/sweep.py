@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from rb_torchrl.studies.files import write_csv
 from rb_torchrl.studies.plan import Run, pack, resolve
-from rb_torchrl.studies.results import EPISODES_FILE, STORE_FILE
+from rb_torchrl.studies.results import EPISODES_FILE, REPLAY_FILE, STORE_FILE
 from rb_torchrl.studies.store import Outcome, Store
 from rb_torchrl.studies.sweep_file import Trial, spell
 from rb_torchrl.studies.training import train_population
@@ -52,8 +52,11 @@ def run_sweep(
             f"workers were killed {ATTEMPTS} times; if memory ran out, "
             f"lower --workers or --population (now {population})"
         )
-    episodes = _tidy(runs, store.outcomes())
-    write_csv(episodes, out / EPISODES_FILE)
+    outcomes = store.outcomes()
+    results = [outcomes[run.key] for run in runs]
+    about = _about(runs, results)
+    write_csv(_replay_table(about, results), out / REPLAY_FILE)
+    write_csv(episodes := _tidy(about, runs, results), out / EPISODES_FILE)
     return episodes
 
 
@@ -96,18 +99,28 @@ def _train(runs: list[Run], workers: Workers, store: Store, size: int) -> None:
         )
 
 
-def _tidy(runs: list[Run], outcomes: dict[str, Outcome]) -> pd.DataFrame:
-    """One row for each episode. Those that a stopped run never played have no figures."""
+def _about(runs: list[Run], results: list[Outcome]) -> pd.DataFrame:
+    """One row for each run."""
     about = pd.DataFrame(
         run.trial.labels | {key: spell(value) for key, value in run.trial.searched.items()}
         for run in runs
     ).fillna("")
-    results = [outcomes[run.key] for run in runs]
-    about = about.assign(
+    return about.assign(
         seed=[run.seed for run in runs],
         diverged=[result.diverged for result in results],
         run=range(len(runs)),
     )
+
+
+def _replay_table(about: pd.DataFrame, results: list[Outcome]) -> pd.DataFrame:
+    """One row for each time that a run's replay statistics were taken."""
+    rows = about.loc[about.index.repeat([len(result.replay) for result in results])]
+    statistics = pd.DataFrame([taken for result in results for taken in result.replay])
+    return rows.reset_index(drop=True).join(statistics)
+
+
+def _tidy(about: pd.DataFrame, runs: list[Run], results: list[Outcome]) -> pd.DataFrame:
+    """One row for each episode. Those that a stopped run never played have no figures."""
     lengths = [run.episodes for run in runs]
 
     def column(values: list[np.ndarray]) -> np.ndarray:

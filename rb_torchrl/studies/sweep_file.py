@@ -11,7 +11,7 @@ import yaml
 from jsonargparse import get_loader
 
 from rb_torchrl.studies.files import read_csv
-from rb_torchrl.studies.results import COLUMNS, is_setting
+from rb_torchrl.studies.results import COLUMNS, SEEDING, is_setting
 from rb_torchrl.studies.search import check_choices, grid_points, random_points
 
 VARIANT_KEYS = ("config", "set", "grid", "random", "budget", "seeds", "step_limit", "cost")
@@ -146,7 +146,7 @@ def _apply(cell: _Cell, variant: dict[str, Any], prefix: str, folder: Path) -> N
 def _check_setting(section: str, setting: str, choices: Any, where: str) -> None:
     if not is_setting(setting):
         raise ValueError(f"{where} is no setting; give its full path, such as model.lr")
-    if setting in ("model.runs", "model.seeds"):
+    if setting.removeprefix("model.") in SEEDING:
         raise ValueError(f"{where} is the sweep's to choose; use `seeds` instead")
     if section == "random":
         check_choices(choices, where)

@@ -1,15 +1,21 @@
 """What a worker does: train one population, and hand over each run as soon as it has ended."""
 
+import math
 from queue import Queue
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import LambdaCallback
 
-from rb_torchrl.agent import SarsaModule
-from rb_torchrl.agent.config import build_module, quiet_lightning
+from rb_torchrl.agent import Episode
+from rb_torchrl.agent.arithmetic import fast_arithmetic
+from rb_torchrl.agent.base import AgentModule
+from rb_torchrl.agent.config import build_module, fit_quietly, quiet_lightning
+from rb_torchrl.agent.monitor import replay_statistics
 from rb_torchrl.studies.store import News, Outcome
+
+# How often a run's replay statistics are taken. Each time reads its whole buffer.
+STATISTICS_PER_RUN = 20
 
 
 def train_population(
@@ -18,8 +24,15 @@ def train_population(
     """A run ends with its last episode, on diverging, or in the episode that passes the limit."""
     budget = config["trainer"]["max_epochs"]
     unfinished = set(range(len(keys)))
+    period = math.ceil(budget / STATISTICS_PER_RUN)
+    replay: list[list[dict[str, float]]] = [[] for _ in keys]
 
-    def tell(_: Trainer, module: SarsaModule) -> None:
+    def take_statistics(episode: Episode) -> None:
+        run, number = episode[:2]
+        if module.sampler and (number % period == 0 or number == budget):
+            replay[run].append({"episode": number} | replay_statistics(module.sampler, run))
+
+    def tell(_: Trainer, module: AgentModule) -> None:
         tally, news = module.tally, News({}, [])
         for run in sorted(unfinished):
             over = step_limit is not None and tally.started_at[run] > step_limit
@@ -29,11 +42,16 @@ def train_population(
                 # How far past the limit a run has come by now depends on its population.
                 kept = steps.cumsum() - steps <= (step_limit or np.inf)
                 diverged = run in tally.diverged and not over
-                news.outcomes.append(Outcome(keys[run], steps[kept], returns[kept], diverged))
+                taken = [row for row in replay[run] if row["episode"] <= kept.sum()]
+                news.outcomes.append(
+                    Outcome(keys[run], steps[kept], returns[kept], diverged, taken)
+                )
                 tally.stop(np.array([run]))
             news.episodes[keys[run]] = int(tally.ended[run]) if run in unfinished else budget
         events.put(news)
 
-    with quiet_lightning():
-        callbacks = LambdaCallback(on_train_epoch_end=tell)
-        Trainer(**config["trainer"], barebones=True, callbacks=callbacks).fit(build_module(config))
+    # On one thread, since there is a worker for each core.
+    with quiet_lightning(), fast_arithmetic():
+        module = build_module(config)
+        module.episode_hooks.append(take_statistics)
+        fit_quietly(module, config, tell)

@@ -5,7 +5,7 @@ from lightning.pytorch import Trainer
 from rb_torchrl.agent.config import quiet_lightning
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def fit():
     """Trains a module for some episodes, quietly, and gives it back."""
 

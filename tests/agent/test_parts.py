@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from rb_torchrl.agent import targets
-from rb_torchrl.agent.adam import Adam
-from rb_torchrl.agent.exploration import epsilon_greedy, epsilon_schedule
-from rb_torchrl.agent.network import QNetwork
+from rb_torchrl.agent.sarsa import targets
+from rb_torchrl.agent.sarsa.adam import Adam
+from rb_torchrl.agent.sarsa.exploration import epsilon_greedy, epsilon_schedule
+from rb_torchrl.agent.sarsa.network import QNetwork
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])]

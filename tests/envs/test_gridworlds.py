@@ -150,3 +150,13 @@ def test_frame_shows_the_agent_where_it_is():
 def test_bad_arguments_are_named(make, name):
     with pytest.raises(ValueError, match=name):
         make()
+
+
+def test_maps_take_turns_at_the_changes():
+    env, goals = GridWorld(maps=[["SG."], ["S.G"], ["GS."]], changes=[1, 3, 4], max_steps=1), []
+    for _ in range(5):
+        env.rollout(1)
+        goals.append("".join(env.grid()[0]).index("G"))
+    assert goals == [1, 2, 2, 0, 1]
+    with pytest.raises(ValueError, match="maps must be two or more"):
+        GridWorld(maps=[["SG"]], changes=[1])

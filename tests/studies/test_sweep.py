@@ -19,6 +19,7 @@ import yaml
 from rb_torchrl.agent.config import load_config, train
 from rb_torchrl.studies.commands import sweep
 from rb_torchrl.studies.results import load_results
+from rb_torchrl.studies.statistics import fitting_metric
 from rb_torchrl.studies.store import Store
 from rb_torchrl.studies.sweep import run_sweep
 from rb_torchrl.studies.sweep_file import expand
@@ -201,3 +202,22 @@ for name in ("sweep", "reproduce", "report"):
 assert not {"torch", "pandas"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", check], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_each_runs_replay_statistics_are_kept(reference):
+    replay, episodes = pd.read_csv(reference / "replay.csv"), load_results(reference)
+    stored = episodes.groupby("run")["steps"].cumsum().clip(upper=50)
+    assert replay["replay/rows"].tolist() == stored.tolist()
+    assert ((replay["replay/tau"] == 0) == (replay["agent"] == "per")).all()
+
+
+def test_an_off_policy_run_is_the_plain_fit_with_its_seed(tmp_path):
+    settings = {"trainer.max_epochs": 2, "model.warm_up": 5, "model.updates_per_step": 0.1}
+    changes = {"config": "cartpole_dqn", "set": settings, "axes": {}}
+    episodes = run(tmp_path, grid={"model.sampler.alpha": [0.3]}, **changes)
+    for seed, steps in episodes.groupby("seed")["steps"]:
+        overrides = settings | {"model.sampler.alpha": 0.3, "seed_everything": seed}
+        module = train(load_config("cartpole_dqn", overrides=overrides))
+        assert steps.tolist() == [episode.steps for episode in module.episodes]
+    assert episodes["steps"].nunique() > 2
+    assert (fitting_metric(episodes), len(pd.read_csv(tmp_path / "replay.csv"))) == ("return", 4)

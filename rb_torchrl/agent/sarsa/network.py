@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rb_torchrl.agent import one_hot
+from rb_torchrl.agent.sarsa import one_hot
 from rb_torchrl.streams import Streams
 
 # (channels, kernel, stride): MinAtar's encoder for small images, the first DQN's for large ones.
@@ -71,6 +71,10 @@ class QNetwork:
         """Action values [runs, rows, actions] of observations [runs, rows, ...]."""
         if self.indexed and observations.is_cpu:
             return one_hot.differentiable_values(observations, weights)
+        return self.in_torch(weights, observations)
+
+    def in_torch(self, weights: Sequence[Tensor], observations: Tensor) -> Tensor:
+        """The same from torch's operations alone, which can be traced."""
         layers = list(zip(weights[::2], weights[1::2], strict=True))
         convolutions, (first, *rest) = layers[: len(self.strides)], layers[len(self.strides) :]
         if self.indexed:

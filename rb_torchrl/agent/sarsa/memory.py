@@ -1,21 +1,17 @@
 """The replay buffer, seen as batches [runs, rows] for the runs that are active."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import LazyTensorStorage, ReplayBuffer, Storage, Writer
-from torchrl.data.replay_buffers import Sampler
+from torchrl.data import LazyTensorStorage, ReplayBuffer, Writer
 
-from rb_torchrl.agent.task import Step
-from rb_torchrl.replay import RecencyReplayBuffer, private
+from rb_torchrl.agent.buffers import BufferFactory, build_buffer, keeping_settings
+from rb_torchrl.agent.sarsa.task import Step
+from rb_torchrl.replay import private
 from rb_torchrl.replay.samplers.base import BaseSampler
-
-
-class BufferFactory(Protocol):
-    def __call__(self, *, storage: Storage, sampler: Sampler, writer: Writer) -> ReplayBuffer: ...
 
 
 class Batch(NamedTuple):
@@ -51,7 +47,7 @@ class Memory:
         self.draws, self.include_newest = draws, include_newest
         self.sampler = make_sampler(len(seeds) * capacity)
         self.sampler.partition(seeds)
-        self._writer, self._make_buffer = make_writer(), make_buffer or RecencyReplayBuffer
+        self._writer, self._make_buffer = make_writer(), make_buffer
         self.buffer: ReplayBuffer = None
 
     def open(self, device: torch.device) -> None:
@@ -60,12 +56,7 @@ class Memory:
             return
         self.device = device
         storage = LazyTensorStorage(self.partitions * self.capacity, device=device)
-        try:
-            self.buffer = self._make_buffer(
-                storage=storage, sampler=self.sampler, writer=self._writer
-            )
-        except TypeError as error:
-            raise ValueError(f"buffer cannot be built: {error}") from error
+        self.buffer = build_buffer(self._make_buffer, storage, self.sampler, self._writer)
 
     def select(self, runs: np.ndarray) -> None:
         """Write to and draw from `runs` from now on."""
@@ -136,14 +127,9 @@ class Memory:
         return self.buffer.state_dict() if self.draws else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not state:
-            return
-        # A saved sampler brings its settings back, but the present config must win.
-        settings = {name: getattr(self.sampler, name) for name in self.sampler.SETTINGS}
-        self.buffer.load_state_dict(state)
-        for name, value in settings.items():
-            if not np.array_equal(getattr(self.sampler, name), value):
-                setattr(self.sampler, name, value)
+        if state:
+            with keeping_settings(self.sampler):
+                self.buffer.load_state_dict(state)
 
 
 def _by_run(rows: Batch, runs: int) -> Batch:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rb_torchrl.agent.adam import Adam
-from rb_torchrl.agent.network import QNetwork
+from rb_torchrl.agent.sarsa.adam import Adam
+from rb_torchrl.agent.sarsa.network import QNetwork
 
 
 class Cohort:
@@ -64,7 +64,7 @@ class Learner(nn.Module):
         self.register_buffer("updates", torch.zeros(len(seeds), dtype=torch.int64))
 
     def forward(self, observations: Tensor) -> Tensor:
-        return self.network(list(self.weights), observations)
+        return self.network.in_torch(list(self.weights), observations)
 
     @contextmanager
     def cohort(self, runs: np.ndarray) -> Iterator[Cohort]:

@@ -1,33 +1,39 @@
 """Sarsa with recency-weighted replay, for a population of independent runs."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule
+from PIL.Image import Image
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
 from torchrl.data import Writer
 from torchrl.envs import EnvBase
 
-from rb_torchrl.agent import checks
+from rb_torchrl.agent import checks, pictures
 from rb_torchrl.agent.arithmetic import fast_arithmetic, to_numpy
+from rb_torchrl.agent.base import RECENT_UPDATES, AgentModule
+from rb_torchrl.agent.buffers import BufferFactory
 from rb_torchrl.agent.checks import require
-from rb_torchrl.agent.episodes import Episode, Tally
-from rb_torchrl.agent.exploration import epsilon_greedy, epsilon_schedule
-from rb_torchrl.agent.files import EpisodeFiles
-from rb_torchrl.agent.learner import Cohort, Learner
-from rb_torchrl.agent.memory import BufferFactory, Memory
-from rb_torchrl.agent.monitor import Monitor, describe
-from rb_torchrl.agent.network import QNetwork
-from rb_torchrl.agent.targets import RULES, Successor, td_target
-from rb_torchrl.agent.task import Task
-from rb_torchrl.envs import BlockingMaze
+from rb_torchrl.agent.episodes import Episode
+from rb_torchrl.agent.evaluation import Act
+from rb_torchrl.agent.layers import BestAction, Features, frozen_policy
+from rb_torchrl.agent.sarsa.exploration import epsilon_greedy, epsilon_schedule
+from rb_torchrl.agent.sarsa.learner import Cohort, Learner
+from rb_torchrl.agent.sarsa.memory import Memory
+from rb_torchrl.agent.sarsa.network import QNetwork
+from rb_torchrl.agent.sarsa.policy import plain_layers
+from rb_torchrl.agent.sarsa.targets import RULES, Successor, td_target
+from rb_torchrl.agent.sarsa.task import ArrayTask
+from rb_torchrl.envs import BlockingMaze, GridWorld
 from rb_torchrl.replay import RecencyPrioritizedSampler, RecencyWriter
 from rb_torchrl.replay.samplers.base import BaseSampler
 from rb_torchrl.streams import Streams
 
 
-class SarsaModule(LightningModule):
+class SarsaModule(AgentModule):
     """The paper's Algorithm 1. Epoch k ends when every run has ended k episodes.
 
     Args:
@@ -51,6 +57,10 @@ class SarsaModule(LightningModule):
         hidden: The hidden sizes. By default d and d/2 for d inputs, or 128 for images.
         bias: Whether the layers have biases.
     """
+
+    KIND = "sarsa"
+    task: ArrayTask
+    memory: Memory
 
     def __init__(
         self,
@@ -76,43 +86,27 @@ class SarsaModule(LightningModule):
         hidden: list[int] | None = None,
         bias: bool = True,
     ) -> None:
-        arguments = dict(locals())
-        super().__init__()
+        seeds = checks.run_seeds(runs, seeds)
+        super().__init__(len(seeds), dict(locals()), SarsaModule)
         checks.require_counts(capacity=capacity, batch_size=batch_size, replay_period=replay_period)
         checks.require_counts(target_period=target_period)
         require(0 <= gamma <= 1, "gamma", gamma, "from 0 to 1")
         require(target in RULES, "target", target, f"one of {', '.join(RULES)}")
         require(min(hidden or [1]) >= 1, "hidden", hidden, "sizes of at least 1")
-        self.automatic_optimization = False
-        self.seeds = seeds = checks.run_seeds(runs, seeds)
-        self.runs = len(seeds)
+        self.seeds = seeds
         self.gamma, self.rule, self.replay_period = gamma, RULES[target], replay_period
         self.schedules = checks.schedules(epsilon, epsilon_decay, min_epsilon, self.runs)
 
-        self.task = task = Task(env(self.runs), seeds)
+        self.task = task = ArrayTask(env(self.runs), seeds)
         network = QNetwork(task.shape, task.action_count, hidden, task.indexed, bias)
         self.learner = Learner(network, seeds, checks.step_sizes(lr, self.runs), target_period)
         draws = batch_size - include_newest
         self.memory = Memory(sampler, writer, buffer, seeds, capacity, draws, include_newest)
-        self.tally = Tally(self.runs)
         self.streams = Streams(seeds, "policy")
-        self.monitor: Monitor | None = None
-        # Not `hparams`: those enter the checkpoint, from where LightningCLI would let them
-        # override the command line.
-        self.settings = describe(self, arguments)
+        self._recent: deque[tuple[torch.Tensor, torch.Tensor]] = deque(maxlen=RECENT_UPDATES)
         with fast_arithmetic(), self.learner.cohort(np.arange(self.runs)) as cohort:
             epsilons = self.schedules[:, :1].copy()
             self.actions = self._choose(cohort, task.observations[:, None], epsilons)[:, 0]
-
-    @property
-    def episodes(self) -> list[Episode]:
-        """Every finished episode, by run and then by episode."""
-        return [episode for ended in self.tally.by_run for episode in ended]
-
-    @property
-    def diverged(self) -> dict[int, int]:
-        """The episode in which each run that was stopped had a TD error that was not finite."""
-        return self.tally.diverged
 
     def _step(self, cohort: Cohort) -> list[Episode]:
         """One step of every run in the cohort: the body of Algorithm 1's loop."""
@@ -141,8 +135,8 @@ class SarsaModule(LightningModule):
         self.memory.prioritise(errors, self._stop_diverged(cohort, errors))  # line 12
         # Lines 16 and 18, from the derivative of each run's loss, mean(weight * error ** 2).
         cohort.descend(prediction, (batch.weight * errors).mul_(-2 / rows))
-        if self.monitor:
-            self.monitor.after_update(cohort, errors, batch.weight)
+        if cohort.runs[0] == 0:
+            self._recent.append((errors, batch.weight))
 
     def _choose(self, cohort: Cohort, states: np.ndarray, epsilon: np.ndarray) -> np.ndarray:
         values = to_numpy(cohort.values(torch.as_tensor(states, device=cohort.device)))
@@ -157,9 +151,9 @@ class SarsaModule(LightningModule):
         self.tally.stop(cohort.runs[~healthy])
         return healthy
 
-    def training_step(self, *_: Any) -> None:
+    def advance(self, epoch: int) -> None:
         """Step until the slowest run ends this epoch's episode. The others go on meanwhile."""
-        epoch, budget = self.current_epoch + 1, checks.budget(self.trainer.max_epochs)
+        budget = checks.budget(self.trainer.max_epochs)
         with fast_arithmetic():
             while len(self.tally.short_of(epoch)):
                 runs = self.tally.short_of(budget)
@@ -168,12 +162,9 @@ class SarsaModule(LightningModule):
                 in_phase = phases == phases.min()
                 self.memory.select(runs[in_phase])
                 with self.learner.cohort(runs[in_phase]) as cohort:
+                    self._cohort = cohort  # The learner's own weights are stale meanwhile.
                     self._advance(cohort, epoch, budget, once=not in_phase.all())
-        # With no torch optimiser `global_step` would stay 0, and ModelCheckpoint never save.
-        loop = self.trainer.fit_loop.epoch_loop
-        loop.manual_optimization.optim_step_progress.increment_completed()
-        if len(self.diverged) == self.runs:
-            self.trainer.should_stop = True
+                del self._cohort
 
     def _advance(self, cohort: Cohort, epoch: int, budget: float, once: bool) -> None:
         """Step until no run is behind `epoch`, or one has to leave the cohort."""
@@ -185,44 +176,89 @@ class SarsaModule(LightningModule):
                 last |= episode.episode == budget
                 if episode.episode == epoch:
                     behind.discard(episode.run)
-                if self.monitor:
-                    self.monitor.after_episode(self, cohort, episode)
+                for hook in self.episode_hooks:
+                    hook(episode)
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
-        """Action values [runs, rows, actions] of [runs, rows, ...] observations, as stored."""
-        return self.learner(observations)
+        """Action values [runs, (rows,) actions] of observations [runs, (rows,) ...].
+
+        They may be the task's own or, where those are one-hot, their indices [runs, rows].
+        """
+        stored = self.task.as_stored(observations)
+        if stored.ndim == 1 + (0 if self.task.indexed else len(self.task.shape)):
+            return self.learner(stored.unsqueeze(1)).squeeze(1)
+        return self.learner(stored)
+
+    def policy(self, run: int = 0) -> TensorDictModule:
+        require(0 <= run < self.runs, "run", run, f"from 0 to {self.runs - 1}")
+        task, weights = self.task, [weight[run] for weight in self.learner.weights]
+        network = torch.nn.Sequential(
+            Features(task.spec),
+            *plain_layers(self.learner.network, task.shape, weights),
+            BestAction(task.env.action_spec_unbatched),
+        )
+        return frozen_policy(network, [task.key])
+
+    def greedy(self) -> Act:
+        def act(current: TensorDictBase) -> TensorDictBase:
+            values = self(current[self.task.key].unsqueeze(1).to(self.device))[:, 0]
+            return current.set("action", self.task.action_codes[to_numpy(values.argmax(1))])
+
+        return act
+
+    def diagnostics(self, episode: int) -> dict[str, float]:
+        epsilon = epsilon_schedule(np.array([episode - 1]), self.schedules)[0, 0]
+        scalars = {"learning/epsilon": epsilon}
+        if self._recent:
+            errors, weights = (
+                np.array([batch.numpy(force=True)[0] for batch in batches], np.float64)
+                for batches in zip(*self._recent, strict=True)
+            )
+            scalars["learning/loss"] = (weights * errors**2).mean()
+            scalars["learning/td_error"] = np.abs(errors).mean()
+            scalars["replay/importance_weight"] = weights.mean()
+            scalars["replay/importance_weight_min"] = weights.min()
+        return scalars
+
+    def pictures(self, episode: int) -> dict[str, Image]:
+        if not isinstance(env := self.task.env, GridWorld):
+            return {}
+        grid, weights = env.grid(0), [weight[:1] for weight in self._cohort.weights]
+        states = torch.arange(grid.size, device=self.device).unsqueeze(0)
+        values = self.learner.network(weights, states)[0].numpy(force=True)
+        images = {"grid/greedy_policy": pictures.greedy_policy(grid, env.moves, values, episode)}
+        if self.memory.draws:
+            cells, probabilities = self.memory.replay_mass(run=0)
+            mass = np.bincount(cells, probabilities, grid.size)
+            images["grid/replay_mass"] = pictures.replay_mass(grid, mass, episode)
+        return images
 
     def setup(self, stage: str) -> None:
-        checks.check_trainer(self.trainer)
+        super().setup(stage)
         self.memory.open(self.trainer.strategy.root_device)
-
-    def train_dataloader(self) -> range:
-        return range(1)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return []
 
-    def configure_callbacks(self) -> list[Callback]:
-        wanted = (Monitor, EpisodeFiles) if self.trainer.loggers else ()
-        present = self.trainer.callbacks  # type: ignore[attr-defined]
-        return [kind() for kind in wanted if not any(isinstance(c, kind) for c in present)]
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["rb_torchrl"] = {
-            "format": checks.FORMAT,
-            "structure": checks.structure(self),
-            "actions": torch.tensor(self.actions),
-            "streams": torch.tensor(self.streams.state),
-            **{name: getattr(self, name).state_dict() for name in ("memory", "task", "tally")},
+    def structure(self) -> dict[str, Any]:
+        network = self.learner.network
+        shapes = [weight for weight, *_ in network.layers]
+        return {
+            "model.runs": self.runs,
+            "model.seeds (or seed_everything)": self.seeds,
+            "model.env": type(self.task.env).__name__,
+            "model.hidden": shapes if network.bias else [*shapes, "model.bias: false"],
+            "model.capacity": self.memory.capacity,
+            "whether model.batch_size leaves room for replay": self.memory.draws > 0,
+            "whether model.target_period is set": self.learner.target_period is not None,
         }
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["rb_torchrl"]["actions"] = torch.tensor(self.actions)
+        checkpoint["rb_torchrl"]["streams"] = torch.tensor(self.streams.state)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checks.check_checkpoint(
-            checkpoint, self, self._trainer.max_epochs if self._trainer else None
-        )
-        state = checkpoint["rb_torchrl"]
-        self.memory.open(self.device)
-        for name in ("memory", "task", "tally"):
-            getattr(self, name).load_state_dict(state[name])
-        self.actions[:] = state["actions"].cpu().numpy()
-        self.streams.state[:] = state["streams"].cpu().numpy()
+        super().on_load_checkpoint(checkpoint)
+        self.actions[:] = checkpoint["rb_torchrl"]["actions"].cpu().numpy()
+        self.streams.state[:] = checkpoint["rb_torchrl"]["streams"].cpu().numpy()

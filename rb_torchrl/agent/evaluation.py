@@ -1,0 +1,40 @@
+"""Plays a policy without learning."""
+
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from rb_torchrl.agent.task import reward_key
+
+Act = Callable[[TensorDictBase], TensorDictBase]
+
+
+def play_episode(
+    env: EnvBase, act: Act, most_steps: int, watch: Callable[[torch.Tensor], object] | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The steps and the return of one episode in each copy of `env`.
+
+    `watch` is told before each step which copies are still in that episode.
+    """
+    copies = env.batch_size.numel()
+    steps, returns = torch.zeros(2, copies, dtype=torch.float64)
+    playing, current = torch.ones(copies, dtype=torch.bool), env.reset()
+    for _ in range(most_steps):
+        if watch:
+            watch(playing)
+        stepped, current = env.step_and_maybe_reset(act(current.cpu()).to(env.device))
+        rewards, done = outcome(env, stepped)
+        steps += playing
+        returns += rewards.where(playing, 0)
+        if not (playing := playing & ~done).any():
+            break
+    return steps, returns
+
+
+def outcome(env: EnvBase, stepped: TensorDictBase) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each copy's reward for a step, and whether its episode ended there."""
+    after, copies = stepped.get("next"), env.batch_size.numel()
+    rewards = after.get(reward_key(env)).reshape(copies, -1).sum(1)
+    return rewards.cpu(), after.get("done").reshape(copies).cpu()
