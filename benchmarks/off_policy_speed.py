@@ -1,7 +1,9 @@
-"""`OffPolicyModule` beside a plain TorchRL script with the same loss, in steps a CPU second.
+"""`OffPolicyModule` beside a plain TorchRL script with the same SAC or DQN loss.
 
-    python -m benchmarks.off_policy_speed [--config cartpole_dqn] [--steps 600] [--repeats 5]
+    python -m benchmarks.off_policy_speed [--config cartpole_dqn] [--steps 1000] [--repeats 3]
 
+Both collect `--period` steps between rounds of updates, by default as the config says. Time is the
+process's CPU time.
 Both log to TensorBoard, and ours also writes its CSV and a checkpoint. Both start with a buffer of
 `--stored` random transitions, whose time is not counted. They take turns.
 """
@@ -25,23 +27,26 @@ from torchrl.data import (
     TensorDictReplayBuffer,
 )
 from torchrl.envs import DoubleToFloat, GymEnv
+from torchrl.modules import EGreedyModule
 
+from rb_torchrl.agent import DQN
 from rb_torchrl.agent.arithmetic import fast_arithmetic
 from rb_torchrl.agent.config import TRAINER_DEFAULTS, build_module, load_config, quiet_lightning
 from rb_torchrl.agent.files import TimedCheckpoint
 
-# The script collects this many steps, and then makes their updates and logs.
-FRAMES_PER_BATCH = 100
+LOGGING_STEPS = 100
 
 
 def plain_script(config, steps, stored, prioritized):
     model, algorithm = config["model"], build_module(config).algorithm
-    loss, exploration = algorithm.loss, algorithm.exploration
+    loss = algorithm.loss
     env = GymEnv(model["env"]["init_args"]["id"], categorical_action_encoding=True)
     if env.observation_spec["observation"].dtype is torch.float64:
         env = env.append_transform(DoubleToFloat())
+    exploration = EGreedyModule(env.action_spec) if isinstance(algorithm, DQN) else None
     policy = TensorDictSequential(algorithm.policy, *filter(None, [exploration]))
     optimizer = torch.optim.Adam(loss.parameters(), **model["optimizer"]["init_args"])
+    period = model["replay_period"]
     size = model["capacity"]
     buffer = TensorDictReplayBuffer(
         storage=LazyTensorStorage(size),
@@ -53,8 +58,8 @@ def plain_script(config, steps, stored, prioritized):
     collector = Collector(
         env,
         policy,
-        frames_per_batch=FRAMES_PER_BATCH,
-        total_frames=steps,
+        frames_per_batch=period,
+        total_frames=steps // period * period,
         auto_register_policy_transforms=False,
     )
     with TemporaryDirectory() as folder, SummaryWriter(folder) as board:
@@ -62,8 +67,8 @@ def plain_script(config, steps, stored, prioritized):
         for frames in collector:
             buffer.extend(frames.select(*keys))
             if exploration is not None:
-                exploration.step(FRAMES_PER_BATCH)
-            for _ in range(round(FRAMES_PER_BATCH * model["updates_per_step"])):
+                exploration.step(period)
+            for _ in range(round(period * model["updates_per_step"])):
                 terms = loss(batch := buffer.sample())
                 total = sum(term for name, term in terms.items() if name.startswith("loss"))
                 optimizer.zero_grad()
@@ -72,18 +77,19 @@ def plain_script(config, steps, stored, prioritized):
                 algorithm.target_updater.step()
                 if prioritized:
                     buffer.update_tensordict_priority(batch)
-            board.add_scalar("loss", total.item(), buffer.write_count)
-            board.add_scalar("reward", frames["next", "reward"].mean().item(), buffer.write_count)
+            if (count := buffer.write_count) % LOGGING_STEPS < period:
+                board.add_scalar("loss", total.item(), count)
+                board.add_scalar("reward", frames["next", "reward"].mean().item(), count)
         seconds = time.process_time() - start
     collector.shutdown()
-    return steps / seconds
+    return (buffer.write_count - stored) / seconds
 
 
 def ours(config, steps, stored):
     module = build_module(config)
     module.warm_up = stored
-    for _ in range(stored):
-        module.memory.write(module.task.step(None, module.device))
+    while (left := stored - module.task.transitions) > 0:
+        module.memory.write(module.task.collect(left, None, module.device))
     module.task.ended.clear()
     started = []
     clock = LambdaCallback(on_train_epoch_start=lambda *_: started.append(time.process_time()))
@@ -104,8 +110,10 @@ def main():
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--stored", type=int, default=2000)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--period", type=int)
     args = parser.parse_args()
     config = load_config(args.config)
+    config["model"]["replay_period"] = args.period or config["model"]["replay_period"]
     cases = {
         "script, `PrioritizedSampler`": partial(plain_script, prioritized=True),
         "script, `RandomSampler`": partial(plain_script, prioritized=False),
@@ -114,7 +122,7 @@ def main():
     with quiet_lightning(), fast_arithmetic():
         # Compilation and lazy imports are paid once per installation or process.
         ours(load_config(args.config, overrides={"model.env.max_episode_steps": 50}), 50, 600)
-        plain_script(config, FRAMES_PER_BATCH, 10, prioritized=True)
+        plain_script(config, config["model"]["replay_period"], 10, prioritized=True)
         rounds = [
             [case(config, args.steps, args.stored) for case in cases.values()]
             for _ in range(args.repeats)

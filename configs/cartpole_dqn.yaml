@@ -24,4 +24,5 @@ model:
   capacity: 50000
   batch_size: 64
   warm_up: 200
+  replay_period: 16
   updates_per_step: 0.5

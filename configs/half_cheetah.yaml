@@ -28,3 +28,4 @@ model:
   capacity: 1000000
   batch_size: 128
   warm_up: 1000
+  replay_period: 50

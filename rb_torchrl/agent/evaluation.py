@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
@@ -25,7 +26,7 @@ def play_episode(
         if watch:
             watch(playing)
         stepped, current = env.step_and_maybe_reset(act(current.cpu()).to(env.device))
-        rewards, done = outcome(env, stepped)
+        rewards, done = map(torch.from_numpy, outcome(env, stepped))
         steps += playing
         returns += rewards.where(playing, 0)
         if not (playing := playing & ~done).any():
@@ -33,8 +34,8 @@ def play_episode(
     return steps, returns
 
 
-def outcome(env: EnvBase, stepped: TensorDictBase) -> tuple[torch.Tensor, torch.Tensor]:
+def outcome(env: EnvBase, stepped: TensorDictBase) -> tuple[np.ndarray, np.ndarray]:
     """Each copy's reward for a step, and whether its episode ended there."""
-    after, copies = stepped.get("next"), env.batch_size.numel()
-    rewards = after.get(reward_key(env)).reshape(copies, -1).sum(1)
-    return rewards.cpu(), after.get("done").reshape(copies).cpu()
+    after = stepped.get("next")
+    done = after.get("done").numpy(force=True).reshape(-1)
+    return after.get(reward_key(env)).numpy(force=True).reshape(len(done), -1).sum(1), done

@@ -21,7 +21,7 @@ DISPLAYS = ("DISPLAY", "WAYLAND_DISPLAY")
 
 
 class GymTask(ConfigurableEnv):
-    """Copies of a Gymnasium task behind one `GymWrapper`.
+    """Copies of a Gymnasium task, as one TorchRL environment.
 
     Vector, image and Discrete observations stay as they are. Others are flattened to a vector.
 
@@ -56,9 +56,10 @@ class GymTask(ConfigurableEnv):
                 for _ in range(batch_size)
             ]
         )
-        self.wrapper = GymWrapper(self.copies, categorical_action_encoding=True)
+        # Only its specs are used, since its step costs more than most tasks' own.
+        wrapper = GymWrapper(self.copies, categorical_action_encoding=True)
         for name in ("observation_spec", "action_spec", "reward_spec", "full_done_spec"):
-            setattr(self, name, getattr(self.wrapper, name).clone())
+            setattr(self, name, getattr(wrapper, name).clone())
         self._set_seed(None)
 
     def seed_copies(self, seeds: Sequence[int]) -> None:
@@ -112,9 +113,9 @@ class GymTask(ConfigurableEnv):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         self.copies.selected = self._selected(tensordict, "_step")
-        outcome = self.wrapper._step(tensordict)
-        for flag in ("done", "terminated", "truncated"):
-            private.entries(outcome)[flag] = outcome.get(flag).view(-1, 1)
+        actions = tensordict.get("action").numpy(force=True)
+        observations, rewards, terminated, truncated, _ = self.copies.step(actions)
+        outcome = self._observe(observations, terminated, truncated, reward=rewards)
         return outcome.to(self.device) if self.device else outcome
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
@@ -127,13 +128,17 @@ class GymTask(ConfigurableEnv):
         return mask.numpy(force=True).reshape(-1).nonzero()[0]
 
     def _restart(self, copies: np.ndarray) -> TensorDict:
-        # `GymWrapper` resets all copies or none.
         self.copies.selected = copies
         observations = self.copies.reset()[0] if len(copies) else self.copies.observations()
-        flags = map(torch.from_numpy, np.zeros((3, len(observations), 1), np.bool_))
-        ongoing = dict(zip(("done", "terminated", "truncated"), flags, strict=True))
-        ongoing["observation"] = torch.from_numpy(observations)
-        return private.unchecked(ongoing, self.batch_size)
+        return self._observe(observations, *np.zeros((2, len(observations)), np.bool_))
+
+    def _observe(
+        self, observations: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, **more: Any
+    ) -> TensorDict:
+        more |= {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
+        columns = {key: torch.from_numpy(column[:, None]) for key, column in more.items()}
+        columns["observation"] = torch.from_numpy(observations)
+        return private.unchecked(columns, self.batch_size)
 
 
 def _prepare(env: gym.Env, wrappers: Sequence[Wrap]) -> gym.Env:

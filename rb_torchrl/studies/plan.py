@@ -27,11 +27,7 @@ class Run:
     shared: str
     own: dict[str, float]
     episodes: int
-
-    @property
-    def trains_alone(self) -> bool:
-        """Whether its module has no populations."""
-        return "module" in json.loads(self.shared)
+    trains_alone: bool = False  #: whether its module has no populations
 
     @property
     def key(self) -> str:
@@ -95,7 +91,9 @@ def resolve(trials: Iterable[Trial]) -> list[Run]:
             if _is_number(_holder(config, name).get(name))
         }
         shared, episodes = json.dumps(config, sort_keys=True), config["trainer"]["max_epochs"]
-        runs += [Run(trial, seed, shared, own, episodes) for seed in trial.seeds]
+        runs += [
+            Run(trial, seed, shared, own, episodes, "module" in config) for seed in trial.seeds
+        ]
     return runs
 
 

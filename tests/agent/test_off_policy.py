@@ -18,7 +18,7 @@ from torchrl.data import (
     TensorDictReplayBuffer,
 )
 from torchrl.envs import EnvBase, ExplorationType, GymEnv, SerialEnv, set_exploration_type
-from torchrl.modules import AdditiveGaussianModule, ValueOperator
+from torchrl.modules import AdditiveGaussianModule, EGreedyModule, ValueOperator
 from torchrl.objectives import DDPGLoss, SoftUpdate
 
 from rb_torchrl import OffPolicyModule, RecencyPrioritizedSampler
@@ -147,6 +147,25 @@ def test_continuous_actions_are_learned(fit, algorithm):
     torch.testing.assert_close(actions, torch.tensor([[1.0], [3.0]]), atol=0.4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("agent", "exploration"),
+    [
+        ("sac", lambda spec: None),
+        ("td3", lambda spec: AdditiveGaussianModule(spec, sigma_init=0.2)),
+        ("dqn", lambda spec: EGreedyModule(spec, eps_init=0.3)),
+    ],
+)
+def test_exploration_is_that_of_torchrls_modules(agent, exploration):
+    module = small(agent)
+    ours, current = module.algorithm, module.task.current[0].expand(4000).clone()
+    ours.schedule = 0.3, 0.3, 1
+    theirs = Algorithm(ours.policy, ours.loss, None, exploration(module.task.env.action_spec[0]))
+    torch.manual_seed(0)
+    actions = [each.explore(current, module.device)["action"].float() for each in (ours, theirs)]
+    spread = actions[1].std().item()
+    torch.testing.assert_close(*map(torch.std_mean, actions), atol=0.08 * spread, rtol=0)
+
+
 def test_td3s_actor_waits_for_the_critics(fit):
     module, actors = small("td3"), []
     note = LambdaCallback(on_after_backward=lambda *_: actors.append(weights(module.policy())))
@@ -156,7 +175,7 @@ def test_td3s_actor_waits_for_the_critics(fit):
 
 
 def test_copies_feed_one_learner_and_every_episode_is_counted_once(fit):
-    module = fit(small(copies=3, capacity=500), 10)
+    module = fit(small(copies=3, capacity=500, replay_period=2), 10)
     rows = module.memory.buffer.storage[:].reshape(-1, 3)
     expected, begun = [], [0] * 3
     for step, one in rows["next", "done"][..., 0].nonzero().tolist():
@@ -167,6 +186,7 @@ def test_copies_feed_one_learner_and_every_episode_is_counted_once(fit):
     assert torch.equal(rows["next", "observation"][:-1][goes_on], rows["observation"][1:][goes_on])
     at_goal = rows["next", "observation"][..., 2] == 1
     assert torch.equal(rows["next", "terminated"][..., 0], at_goal)
+    assert module.algorithm.updates == rows.numel() - 3
     assert 0 < at_goal.sum() < len(expected)
 
 
@@ -174,7 +194,7 @@ def test_copies_feed_one_learner_and_every_episode_is_counted_once(fit):
     ("agent", "options"),
     [
         ("dqn", {"copies": 2, "scheduler": partial(torch.optim.lr_scheduler.StepLR, step_size=2)}),
-        ("sac", {}),
+        ("sac", {"replay_period": 3}),
         ("td3", {"copies": 2, "sampler": GeometricSampler, "updates_per_step": 0.4}),
     ],
 )
@@ -210,7 +230,7 @@ def test_settings_apply_on_resuming(fit, trunk):
     assert module.algorithm.updates > before.algorithm.updates
     assert torch.equal(weights(module.policy()), weights(before.policy()))
     assert (module.algorithm.loss.value_estimator.gamma, module.sampler.alpha) == (0.5, 0.1)
-    assert module.algorithm.exploration.eps < 1
+    assert module.algorithm.epsilon == pytest.approx(1 - 0.95e-4 * (module.task.transitions - 3))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What `OffPolicyModule` trains: a policy, a TorchRL loss, and what goes with them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -41,10 +42,16 @@ class Algorithm(nn.Module):
         if loss.default_value_estimator is not None:
             loss.value_estimator  # noqa: B018 It is built on first use, and must be in every save.
 
-    def explore(self, current: TensorDictBase) -> TensorDictBase:
-        """Add the actions to train with."""
+    @property
+    def epsilon(self) -> float | None:
+        """The present probability of a random action, if that is how it explores."""
+        epsilon = getattr(self.exploration, "eps", None)
+        return None if epsilon is None else float(epsilon)
+
+    def explore(self, current: TensorDictBase, device: torch.device) -> Mapping[NestedKey, Tensor]:
+        """The actions to train with, by key. `current` is left as it is."""
         with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
-            current = self.policy(current)
+            current = self.policy(current.apply(as_float32).to(device))
             if self.exploration is not None:
                 current = self.exploration(current)
                 if hasattr(self.exploration, "step"):

@@ -1,28 +1,29 @@
 """Steps the copies of a task for one learner, and gives the transitions to store."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torchrl.envs import EnvBase
 
-from rb_torchrl.agent.evaluation import Act, outcome
+from rb_torchrl.agent.evaluation import outcome
 from rb_torchrl.agent.off_policy.algorithm import as_float32
 from rb_torchrl.agent.task import Task, reward_key
+from rb_torchrl.replay import private
+
+Explore = Callable[[TensorDictBase, torch.device], Mapping[NestedKey, torch.Tensor]]
 
 
 class Collector(Task):
     """`ended` holds the steps and return of each episode that the module has yet to count."""
 
     def __init__(self, env: EnvBase, seeds: Sequence[int]) -> None:
-        observed = env.observation_keys
-        outcomes = [*observed, reward_key(env), *env.done_keys]
-        self._stored = [*observed, *env.action_keys, *(("next", key) for key in outcomes)]
-        specs = [env.observation_spec, env.full_action_spec, env.full_reward_spec]
-        self._casts = any(s.dtype is torch.float64 for c in specs for s in c.values(True, True))
+        self._action_keys = env.action_keys
+        self._causes = _top_names([*env.observation_keys, *env.action_keys])
+        self._outcomes = _top_names([*env.observation_keys, reward_key(env), *env.done_keys])
         self.transitions, self.ended = 0, deque[tuple[int, float]]()
         super().__init__(env, seeds)
 
@@ -30,28 +31,34 @@ class Collector(Task):
         super().restart()
         self._playing = np.zeros((2, len(self.seeds)))  # Each copy's steps and return so far.
 
-    def step(self, act: Act | None, device: torch.device) -> TensorDictBase:
-        """A transition from each copy, on the CPU. Without `act`, the actions are random."""
+    def collect(self, steps: int, explore: Explore | None, device: torch.device) -> TensorDictBase:
+        """The transitions of `steps` steps of every copy, or up to the first end of an episode.
+
+        Without `explore`, the actions are random.
+        """
+        waiting, stepped = len(self.ended), list[TensorDictBase]()
+        while len(stepped) < steps and len(self.ended) == waiting:
+            stepped.append(self._step(explore, device))
+        # The shapes are right by construction, and checking them costs more than a step.
+        size = torch.Size([len(stepped) * len(self.seeds)])
+        outcomes = _columns([step.get("next") for step in stepped], self._outcomes)
+        after = private.unchecked(outcomes, size)
+        return private.unchecked(_columns(stepped, self._causes) | {"next": after}, size)
+
+    def _step(self, explore: Explore | None, device: torch.device) -> TensorDictBase:
         env, current = self.env, self.current
-        if act is None:
-            actions = env.full_action_spec.rand()
-        else:
-            seen = current.apply(as_float32) if self._casts else current.copy()
-            actions = act(seen if device.type == "cpu" and not env.device else seen.to(device))
-        for key in env.action_keys:
-            current.set(key, actions.get(key).to(env.device or "cpu"))
+        actions = env.full_action_spec.rand() if explore is None else explore(current, device)
+        for key in self._action_keys:
+            current.set(key, actions[key].to(current.device or "cpu"))
         stepped, self.current = env.step_and_maybe_reset(current)
 
         rewards, done = outcome(env, stepped)
         self.transitions += len(done)
-        self._playing += np.ones(len(done)), rewards.numpy()
-        for copy in done.numpy().nonzero()[0]:
+        self._playing += np.ones(len(done)), rewards
+        for copy in done.nonzero()[0]:
             self.ended.append((int(self._playing[0, copy]), float(self._playing[1, copy])))
             self._playing[:, copy] = 0
-
-        rows = stepped.select(*self._stored)
-        rows = rows.apply(as_float32) if self._casts else rows
-        return (rows if rows.ndim == 1 else rows.reshape(-1)).cpu()
+        return stepped
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"transitions": self.transitions, "ended": list(self.ended)}
@@ -61,3 +68,17 @@ class Collector(Task):
         self.transitions, self.ended = state["transitions"], deque(state["ended"])
         self._playing[:] = state["playing"].cpu().numpy()
         super().load_state_dict(state)
+
+
+def _columns(steps: list[TensorDictBase], names: list[str]) -> dict[str, Any]:
+    """Those entries on the CPU, with one row for each step of each copy."""
+    columns, entries = {}, [dict(step.items()) for step in steps]
+    for name in names:
+        value: Any = torch.stack([step[name] for step in entries]).cpu()
+        value = value.flatten(0, steps[0].ndim) if steps[0].ndim else value
+        columns[name] = as_float32(value) if torch.is_tensor(value) else value.apply(as_float32)
+    return columns
+
+
+def _top_names(keys: Iterable[NestedKey]) -> list[str]:
+    return list(dict.fromkeys(key if isinstance(key, str) else key[0] for key in keys))

@@ -46,6 +46,7 @@ class OffPolicyModule(AgentModule):
         capacity: The transitions that are kept.
         batch_size: The transitions in an update.
         warm_up: The first transitions, in which actions are random and nothing is learned.
+        replay_period: The steps of each copy between rounds of updates. Longer ones are faster.
         updates_per_step: The updates for each later transition. 0.25 is one for every fourth.
         max_grad_norm: Gradients are scaled down to this norm.
         compile: Whether the loss goes through `torch.compile`, or that function's options.
@@ -71,6 +72,7 @@ class OffPolicyModule(AgentModule):
         capacity: int = 1_000_000,
         batch_size: int = 256,
         warm_up: int = 1000,
+        replay_period: int = 1,
         updates_per_step: float = 1.0,
         max_grad_norm: float | None = None,
         compile: bool | dict[str, Any] = False,
@@ -78,6 +80,7 @@ class OffPolicyModule(AgentModule):
         seed = torch.initial_seed() % 2**32 if seed is None else seed
         super().__init__(1, dict(locals()), OffPolicyModule)
         require_counts(copies=copies, capacity=capacity, batch_size=batch_size)
+        require_counts(replay_period=replay_period)
         for name, count in (("seed", seed), ("warm_up", warm_up)):
             require(0 <= count < 2**63, name, count, "a whole number from 0 up")
         for name, size in (
@@ -85,7 +88,8 @@ class OffPolicyModule(AgentModule):
             ("max_grad_norm", max_grad_norm),
         ):
             require(size is None or 0 < size < math.inf, name, size, "finite and above 0")
-        self.warm_up, self.updates_per_step = warm_up, updates_per_step
+        self.warm_up, self.replay_period = warm_up, replay_period
+        self.updates_per_step = updates_per_step
         self.max_grad_norm, self.randomness = max_grad_norm, Randomness(seed)
 
         with self.randomness.use(self.device):
@@ -120,8 +124,11 @@ class OffPolicyModule(AgentModule):
                     memory.rank(lambda batch: self.algorithm.evaluate(batch)[1])
             while len(self.tally.short_of(epoch)) and not task.ended:
                 done = self._updates_due()
-                warm = task.transitions >= self.warm_up
-                memory.write(task.step(self.algorithm.explore if warm else None, self.device))
+                if (random := math.ceil((self.warm_up - task.transitions) / len(task.seeds))) > 0:
+                    rows = task.collect(min(random, self.replay_period), None, self.device)
+                else:
+                    rows = task.collect(self.replay_period, self.algorithm.explore, self.device)
+                memory.write(rows)
                 if not all(self._learn() for _ in range(self._updates_due() - done)):
                     self.tally.stop(np.array([0]))
         if len(self.tally.short_of(epoch)):
@@ -173,8 +180,8 @@ class OffPolicyModule(AgentModule):
             means["learning/loss"] = sum(terms)
         if least < math.inf:
             means["replay/importance_weight_min"] = least
-        if (epsilon := getattr(self.algorithm.exploration, "eps", None)) is not None:
-            means["learning/epsilon"] = float(epsilon)
+        if self.algorithm.epsilon is not None:
+            means["learning/epsilon"] = self.algorithm.epsilon
         return means | {"learning/lr": float(self.optimisation.optimizers[0].param_groups[0]["lr"])}
 
     def setup(self, stage: str) -> None:

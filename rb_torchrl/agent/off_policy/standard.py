@@ -1,23 +1,23 @@
 """SAC, TD3 and DQN from TorchRL's parts, sized for a task, so that a config can name them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import Tensor, nn
 from torchrl.data import Bounded, Categorical, OneHot
 from torchrl.envs import EnvBase
 from torchrl.modules import (
-    AdditiveGaussianModule,
-    EGreedyModule,
     ProbabilisticActor,
     QValueActor,
     TanhNormal,
     ValueOperator,
 )
-from torchrl.objectives import DQNLoss, HardUpdate, SACLoss, SoftUpdate, TD3Loss
+from torchrl.objectives import DQNLoss, HardUpdate, LossModule, SACLoss, SoftUpdate, TD3Loss
+from torchrl.objectives.utils import TargetNetUpdater
 
 from rb_torchrl.agent.checks import require, require_counts
 from rb_torchrl.agent.layers import MLP, BestAction, Features, Squash, frozen_policy
@@ -29,13 +29,40 @@ MakeNetwork = Callable[[int, int], nn.Module]
 
 
 class _Standard(Algorithm):
-    """One whose greedy policy is plain layers, which share their weights with the policy."""
+    """One that acts through plain layers, at a fraction of the cost of TorchRL's modules.
 
-    def keep_greedy(self, *layers: nn.Module) -> None:
-        self._greedy_layers = layers  # A tuple, or they would be saved a second time.
+    `layers` are the policy's own network, and what makes the greedy action of its output.
+    """
+
+    def __init__(
+        self,
+        policy: TensorDictModule,
+        loss: LossModule,
+        target_updater: TargetNetUpdater,
+        layers: Sequence[nn.Module],
+    ) -> None:
+        super().__init__(policy, loss, target_updater)
+        self.layers, self.key, self.explored = nn.Sequential(*layers), policy.in_keys[0], 0
+
+    def perturb(self, outputs: Tensor) -> Tensor:
+        """The action to train with, given the network's outputs."""
+        raise NotImplementedError
+
+    def explore(self, current: TensorDictBase, device: torch.device) -> Mapping[NestedKey, Tensor]:
+        with torch.no_grad():
+            action = self.perturb(self.layers[0](current.get(self.key).to(device)))
+        self.explored += current.numel()
+        return {"action": action}
 
     def greedy(self, env: EnvBase) -> TensorDictModule:
-        return frozen_policy(nn.Sequential(*self._greedy_layers), [observation_key(env)])
+        return frozen_policy(self.layers, [self.key])
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"explored": self.explored}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.explored = state["explored"]
 
 
 class SAC(_Standard):
@@ -64,11 +91,9 @@ class SAC(_Standard):
         _require_shares(gamma=gamma, target_rate=target_rate)
         require(0 < temperature < math.inf, "temperature", temperature, "finite and above 0")
         spec, key = _continuous_actions(env), observation_key(env)
-        network = _on_features(env, actor, 2 * spec.shape[0])
+        network, split = _on_features(env, actor, 2 * spec.shape[0]), NormalParamExtractor()
         policy = ProbabilisticActor(
-            TensorDictModule(
-                nn.Sequential(network, NormalParamExtractor()), [key], ["loc", "scale"]
-            ),
+            TensorDictModule(nn.Sequential(network, split), [key], ["loc", "scale"]),
             in_keys=["loc", "scale"],
             spec=spec,
             distribution_class=TanhNormal,
@@ -82,12 +107,16 @@ class SAC(_Standard):
             target_entropy="auto" if target_entropy is None else target_entropy,
         )
         loss.make_value_estimator(gamma=gamma)
-        super().__init__(policy, loss, SoftUpdate(loss, tau=target_rate))
-        self.keep_greedy(network, Squash(spec))
+        super().__init__(policy, loss, SoftUpdate(loss, tau=target_rate), [network, Squash(spec)])
+        self.split = split
+
+    def perturb(self, outputs: Tensor) -> Tensor:
+        mean, scale = self.split(outputs)
+        return self.layers[1](mean + scale * torch.randn_like(mean))
 
 
 class TD3(_Standard):
-    """Twin delayed DDPG. Noise is measured in halves of the actions' mean range.
+    """Twin delayed DDPG. Noise is measured in halves of the actions' range.
 
     Args:
         env: The task, whose actions must be a bounded vector.
@@ -115,8 +144,8 @@ class TD3(_Standard):
         _require_shares(noise=noise, target_noise=target_noise)
         require_counts(policy_period=policy_period)
         spec = _continuous_actions(env)
-        network = nn.Sequential(_on_features(env, actor, spec.shape[0]), squash := Squash(spec))
-        policy = TensorDictModule(network, [observation_key(env)], ["action"])
+        layers = _on_features(env, actor, spec.shape[0]), (squash := Squash(spec))
+        policy = TensorDictModule(nn.Sequential(*layers), [observation_key(env)], ["action"])
         radius = squash.radius.mean().item()
         loss = TD3Loss(
             policy,
@@ -127,11 +156,13 @@ class TD3(_Standard):
             noise_clip=2.5 * target_noise * radius,
         )
         loss.make_value_estimator(gamma=gamma)
-        sigma = noise * radius
-        exploration = AdditiveGaussianModule(spec, sigma_init=sigma, sigma_end=sigma)
-        super().__init__(policy, loss, SoftUpdate(loss, tau=target_rate), exploration)
-        self.policy_period, self.actor_rests = policy_period, False
-        self.keep_greedy(network)
+        super().__init__(policy, loss, SoftUpdate(loss, tau=target_rate), layers)
+        self.noise, self.policy_period, self.actor_rests = noise, policy_period, False
+
+    def perturb(self, outputs: Tensor) -> Tensor:
+        squash: Any = self.layers[1]
+        noisy = outputs.tanh() + self.noise * torch.randn_like(outputs)
+        return squash.middle + squash.radius * noisy.clamp(-1, 1)
 
     def evaluate(self, batch: TensorDictBase) -> tuple[dict[str, Tensor], Tensor | None]:
         if not self.actor_rests:
@@ -147,7 +178,7 @@ class TD3(_Standard):
         # A flag, since compiled code would be compiled again for each value of a count.
         self.actor_rests = self.updates % self.policy_period != 0
 
-    def set_extra_state(self, state: dict) -> None:
+    def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
         self.actor_rests = self.updates % self.policy_period != 0
 
@@ -191,9 +222,17 @@ class DQN(_Standard):
         loss = DQNLoss(policy, action_space=spec, double_dqn=double)
         loss.make_value_estimator(gamma=gamma)
         updater = HardUpdate(loss, value_network_update_interval=target_period)
-        exploration = EGreedyModule(spec, float(epsilon), float(min_epsilon), epsilon_steps)
-        super().__init__(policy, loss, updater, exploration)
-        self.keep_greedy(values, BestAction(spec))
+        super().__init__(policy, loss, updater, [values, BestAction(spec)])
+        self.schedule = epsilon, min_epsilon, epsilon_steps
+
+    @property
+    def epsilon(self) -> float:
+        first, last, steps = self.schedule
+        return first + (last - first) * min(self.explored / steps, 1)
+
+    def perturb(self, outputs: Tensor) -> Tensor:
+        at_random = torch.rand_like(outputs[..., :1]) < self.epsilon
+        return self.layers[1](torch.where(at_random, torch.rand_like(outputs), outputs))
 
 
 class _Critic(nn.Module):
