@@ -10,6 +10,7 @@ from torchrl.data import LazyTensorStorage, ListStorage, ReplayBuffer
 from torchrl.envs.transforms import MultiStepTransform
 
 from rb_torchrl import RecencyPrioritizedSampler
+from rb_torchrl.replay.rows.strides import find_stride
 
 BEFORE, AFTER, EPISODE = 4096, 1024, 50
 
@@ -158,6 +159,35 @@ def test_a_change_says_when_and_where(options, lay_out, key, variable):
     assert change.began <= BEFORE + 64
     assert change.faded > 0.8 * BEFORE
     assert sampler.change_count() == sampler.stats()["changes"] == 1
+
+
+def test_with_no_next_state_it_is_the_row_whose_move_changed_that_fades():
+    rng, state, rows = np.random.default_rng(0), 0, []
+    for time, action in enumerate(rng.integers(2, size=4000).tolist()):
+        rows.append((state, action))
+        blocked = time >= 3000 and (state, action) == (2, 1)
+        state = state if blocked else (state + 2 * action - 1) % 5
+    state, action = torch.tensor(rows).T
+    sampler, _ = written(TensorDict(observation=state, action=action, batch_size=4000))
+    assert torch.equal(sampler.decay()[:2990] > 3, ((state == 2) & (action == 1))[:2990])
+
+
+@pytest.mark.parametrize("envs", [1, 2, 7, 300])
+@pytest.mark.parametrize("motion", ["smooth", "gait", "ring", "noise"])
+def test_how_many_environments_take_turns(envs, motion):
+    rng = np.random.default_rng(envs)
+    actions = rng.choice([-1, 1], (1536 // envs + 1, envs, 3))
+    walk = rng.integers(40, size=(envs, 3)) + actions.cumsum(0) - actions
+    phase = np.arange(len(walk))[:, None] * np.pi / 2 + rng.normal(0, 9, envs)
+    states = {
+        "smooth": walk,
+        "gait": np.stack([np.sin(phase), np.cos(phase)], -1)
+        + rng.normal(0, 0.05, (*phase.shape, 2)),
+        "ring": walk % 20,
+        "noise": rng.normal(size=walk.shape),
+    }[motion]
+    found = find_stride(states.reshape(-1, states.shape[-1]), actions.reshape(-1, 3))
+    assert found == (1 if motion == "noise" else envs)
 
 
 def test_repr_says_which_keys_are_read():

@@ -25,7 +25,7 @@ FIRST_BLOCK, LARGEST_BLOCK = 32, 256
 MOST_JUDGED, ALL_JUDGED, DRAWS_A_ROW = 4096, 65_536, 8
 # Of any write, at least one row in this many is judged.
 THINNEST = 64
-# For each partition: the writes and draws at the last block, the writes at the next block and at
+# For each partition: the last serial and the draws of the last block, the writes at the next block and at
 # the next choice of detector, the reader's stride, and the count of changes.
 PROGRESS = np.dtype(
     [(name, "i8") for name in ("judged", "draws", "due", "next_choice", "stride", "changes")]
@@ -104,8 +104,9 @@ class Watcher(Shareable):
             progress["due"] = judged + FIRST_BLOCK
             return False
         if not run.detector or writes >= progress["next_choice"]:
-            progress["stride"] = stored.reader.find_stride(stored.partition)
-            progress["next_choice"] = 2 * writes
+            if (stride := stored.reader.find_stride(stored.partition)) != progress["stride"]:
+                run.detector = None  # What it has learned was of other pairs of rows.
+            progress["stride"], progress["next_choice"] = stride, 2 * writes
             self._choose(run, stored, judged)
         return True
 
@@ -114,13 +115,14 @@ class Watcher(Shareable):
         store, partition = stored.store, stored.partition
         filled, writes, draws, _ = store.tally.item(partition)
         judged, drawn, *others = self.progress.item(partition)
-        self.progress[partition] = (writes, draws, *others)
+        newest = max(writes - stored.reader.lag(partition), judged)
+        self.progress[partition] = (newest, draws, *others)
         earned = MOST_JUDGED if writes <= ALL_JUDGED else (draws - drawn) // DRAWS_A_ROW
-        count = min(writes - judged, filled)
+        count = min(newest - judged, filled)
         chosen = spread_over(
             count, max(min(LARGEST_BLOCK + earned, MOST_JUDGED), count // THINNEST)
         )
-        rows = store.rows_with(partition, chosen + (writes - count + 1))
+        rows = store.rows_with(partition, chosen + (newest - count + 1))
         return store.partitions.slots(partition, rows)
 
     def _show(self, stored: StoredRun, new: Transitions) -> None:

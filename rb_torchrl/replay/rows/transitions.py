@@ -8,13 +8,10 @@ import numpy as np
 from tensordict import NestedKey
 
 from rb_torchrl.replay.change.interface import Transitions
-from rb_torchrl.replay.rows import reading
+from rb_torchrl.replay.rows import reading, strides
 from rb_torchrl.replay.rows.reading import Field
 from rb_torchrl.replay.rows.roles import Path, Roles, find_roles, read_columns
 from rb_torchrl.replay.stores.base import WeightStore
-
-# The most environments whose steps may take turns in a flat storage, for rows with no next state.
-MOST_ENVIRONMENTS = 1024
 
 
 def roles_in(
@@ -63,26 +60,27 @@ class TransitionReader:
             entries[path] = joined.reshape(-1, math.prod(roles.steps), *shape[len(roles.steps) :])
         return usual, entries
 
-    def _preceding(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Those slots whose environment's step before is stored, and that step's slots."""
+    def lag(self, partition: int) -> int:
+        """How many of the newest rows cannot be read yet, for want of a following row."""
+        return int(self.strides[partition]) if self.roles.followed and not self.roles.steps else 0
+
+    def _followed(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those slots whose environment's next step is stored, and that step's slots."""
         store, runs = self.store, self.store.partitions
         owners = runs.of(slots)
-        earlier = runs.slots(
-            owners, (runs.rows(slots) - self.strides[owners]) % store.filled[owners]
-        )
-        adjacent = store.serial[slots] - store.serial[earlier] == self.strides[owners]
-        return slots[adjacent], earlier[adjacent]
+        later = runs.slots(owners, (runs.rows(slots) + self.strides[owners]) % store.filled[owners])
+        adjacent = store.serial[later] - store.serial[slots] == self.strides[owners]
+        return slots[adjacent], later[adjacent]
 
     def read(self, slots: np.ndarray) -> Transitions:
-        roles, sources = self.roles, slots
+        roles = self.roles
         moving = roles.states[: roles.followed]
         if moving and not roles.steps:
-            # The newest rows have no following row yet, so each row completes the one before it.
-            slots, sources = self._preceding(slots)
-            usual, following = self._load(slots, moving)
-            slots, sources = slots[usual], sources[usual]
+            slots, later = self._followed(slots)
+            usual, following = self._load(later, moving)
+            slots = slots[usual]
         paths = roles.states + roles.actions + roles.next_states + roles.rewards + roles.endings
-        usual, entries = self._load(sources, list(dict.fromkeys(paths)))
+        usual, entries = self._load(slots, list(dict.fromkeys(paths)))
         after = [entries[path] for path in roles.next_states]
         if moving and roles.steps:
             after = [entries[path][:, 1:] for path in moving]
@@ -117,25 +115,18 @@ class TransitionReader:
         return _usable(found, found.ended if moving else None)
 
     def find_stride(self, partition: int) -> int:
-        """How many environments take turns: the nearest state is that many rows away."""
+        """How many environments take turns among a partition's latest rows."""
         roles, store = self.roles, self.store
         if not roles.followed or roles.steps or self.storage.ndim > 1:
             return math.prod(self.storage.shape[1:]) if self.storage.ndim > 1 else 1
         writes = store.writes[partition]
-        recent = min(store.filled[partition], 256 if roles.pixels else 2 * MOST_ENVIRONMENTS)
-        rows = store.rows_with(partition, np.arange(writes - recent, writes) + 1)
-        _, entries = self._load(store.partitions.slots(partition, rows), roles.states[:1])
-        states = next(iter(entries.values()))
-        states = states.reshape(len(states), math.prod(states.shape[1:]))
-        states = np.nan_to_num(states[:, :: max(1, states.shape[1] // 64)].astype(np.float32))
-        if len(states) < 4:
-            return 1
-        newest = min(64, len(states) // 2)
-        lags = np.arange(1, len(states) - newest + 1)[:MOST_ENVIRONMENTS]
-        earlier = states[len(states) - newest + np.arange(newest) - lags[:, None]]
-        distances = np.abs(earlier - states[-newest:]).sum(2, dtype=np.float64).mean(1)
-        # Another stride must be clearly better than one, which is by far the most common.
-        return int(lags[distances.argmin()]) if distances.min() < 0.7 * distances[0] else 1
+        wanted = 256 if roles.pixels else strides.MOST_ENVIRONMENTS + strides.FITTED_ROWS
+        serials = np.arange(writes - min(store.filled[partition], wanted), writes) + 1
+        slots = store.partitions.slots(partition, store.rows_with(partition, serials))
+        usual, entries = self._load(slots, roles.states[:1] + roles.actions[:1])
+        flat = [part.reshape(usual.sum(), math.prod(part.shape[1:])) for part in entries.values()]
+        flat = [part[:, :: max(1, part.shape[1] // 256)] for part in flat]
+        return strides.find_stride(flat[0], flat[1] if roles.actions else flat[0][:, :0])
 
 
 def _usable(found: Transitions, unwanted: np.ndarray | None) -> Transitions:
