@@ -56,7 +56,7 @@ def trial(states: int, noisy: bool, change: str, seed: int, old: int) -> dict[st
     ring = Ring(states, seed, old + 40 * states + 5000, noisy)
     ring.run(old, write=1000)
     if change == "burst":
-        ring.run((16, 64, 500)[seed // len(WRITES) % 3], change)
+        ring.run(int(ring.rng.choice([16, 64, 500])), change)
         return {"burst undone": ring.run(2000)[:old].mean() > 0.9}
     if change == "local":
         weights = ring.run(2000 + 40 * states, change)[:old]
@@ -114,8 +114,8 @@ def quiet(seeds: range, rows: int) -> None:
 def main() -> None:
     parser = ArgumentParser("python -m benchmarks.discrete_changes", description=__doc__)
     parser.add_argument("table", choices=("changes", "quiet"))
-    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 109), metavar=("FIRST", "STOP"))
-    parser.add_argument("--rows", type=int, default=100_000, help="rows with no change")
+    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 106), metavar=("FIRST", "STOP"))
+    parser.add_argument("--rows", type=int, default=50_000, help="rows with no change")
     arguments = parser.parse_args()
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     (changes if arguments.table == "changes" else quiet)(range(*arguments.seeds), arguments.rows)

@@ -14,7 +14,7 @@ from rb_torchrl.replay.change.interface import Revision, StoredRows, Transitions
 WORLDS = 4
 # New rows wait until they are this share of all rows, or of those since a group was suspected.
 WAITING, WAITING_IN_DOUBT = 1 / 512, 1 / 8
-FIRST_BLOCK, FULL_BLOCK = 32, 256
+FIRST_BLOCK, CALM_BLOCK, FULL_BLOCK = 32, 8, 256
 # A bulk write is shown in part. If that leaves fewer than SPARSE rows a group, the rest are read
 # too, until ENOUGH rows have been learned.
 SPARSE, ENOUGH = 8, 65_536
@@ -41,7 +41,8 @@ class EqualRowsDetector:
         if not self._worlds:
             return FIRST_BLOCK
         calm = 0 if self._review.hurried else self._newest - self._worlds[0].suspected
-        return max(int(min(self._newest * WAITING, calm * WAITING_IN_DOUBT, FULL_BLOCK)), 1)
+        usual = min(max(self._newest * WAITING, CALM_BLOCK), FULL_BLOCK)
+        return max(int(min(usual, calm * WAITING_IN_DOUBT)), 1)
 
     def judge(self, new: Transitions, stored: StoredRows) -> list[Revision]:
         if not len(new.row):

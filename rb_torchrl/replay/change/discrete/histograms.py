@@ -17,9 +17,11 @@ from rb_torchrl.jit import routine
 CUTS = 6
 BINS = 2 * CUTS + 3
 # Counts are halved when one would pass this, so a histogram follows a slow drift of the policy.
-FULL = 255
+FULL = 127
 # What each row's evidence is docked, in nats, so that a slight difference never adds up.
 SLACK = 0.15
+# More for an outcome that has had this share of the rows, since a policy can make it more common.
+COMMON, COMMON_SLACK = 0.15, 0.35
 # With less evidence than this, an outcome that has been seen before may be from before a change.
 DOUBTFUL = 3.0
 # A run of one outcome is kept apart for a while, though the evidence is against it at first.
@@ -134,9 +136,10 @@ def weigh_change(histogram: np.record, value: float, serial: int, novelty: np.re
     if kinds == 1:
         unseen = min((novelty.found + TRUST) / (novelty.expected + TRUST), 1.0)
         histogram.second, novelty.expected = not seen, novelty.expected + 1 / (rows + 1)
+    common = settled[where] > COMMON * _total(settled)
     shared = (seen if seen else unseen) / (rows + unseen)
     own = (recent[where] + 1 / (kinds + 1) + shared) / (_total(recent) + 2)
-    histogram.evidence += np.log(own / shared) - SLACK
+    histogram.evidence += np.log(own / shared) - (COMMON_SLACK if common else SLACK)
     _add(recent, where, 1)
 
 
@@ -153,7 +156,7 @@ def weigh_return(histogram: np.record, value: float, serial: int) -> None:
     histogram.streak = min(histogram.streak + 1, FULL) * (histogram.evidence > 0)
     _add(recent, where, 1)
     # A few odd rows can never be refuted strongly. It is enough to outnumber them two to one.
-    if histogram.evidence >= DOUBTFUL and 3 * histogram.streak >= 2 * _total(recent):
+    if 3 * histogram.streak >= 2 * _total(recent):
         histogram.evidence = np.inf
 
 

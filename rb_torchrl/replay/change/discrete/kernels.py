@@ -104,10 +104,11 @@ def test_groups(
             histogram = present[slot, lane]
             if not known:
                 histograms.clear(histogram)
-            doubted = histogram.evidence >= histograms.DOUBTFUL
+            before = histogram.evidence
             histograms.weigh_change(histogram, values[i, lane], serials[i], novelty[lane])
-            count.doubts += doubted and histogram.evidence < histograms.DOUBTFUL
-            most = max(most, histogram.evidence)
+            count.doubts += before >= histograms.DOUBTFUL > histogram.evidence
+            if histogram.evidence > before:
+                most = max(most, histogram.evidence)
         link = group.earlier
         for _ in range(EARLIER):
             if link < 0 or retired[link].key != keys[i]:

@@ -12,7 +12,8 @@ from rb_torchrl.replay.change.pixels.world import ERRORS, WINDOWS, World
 
 # The present world, and the earlier ones that can return.
 WORLDS = 4
-BLOCK = WINDOWS[0]
+# The rows between two tests.
+BLOCK = 250
 # When the present world ends, an earlier one returns on this many standard errors.
 FAIR = 3.0
 # An action's index becomes one of this many columns. Atari has 18 actions.
@@ -35,8 +36,8 @@ class PixelDetector:
         self._view: View | None = None
         self._worlds: list[World] = []  # The present one first.
         self._eras = Eras()
-        # The rows that no world has learned from yet, and how many of them have not been tested.
-        self._serials, self._untested = np.zeros(0, np.int64), 0
+        # The rows that no world has learned from yet.
+        self._serials = np.zeros(0, np.int64)
         self._motion, self._targets = np.zeros((0, FEATURES), np.int8), np.zeros((0, 0), np.float32)
 
     def judge(self, new: Transitions, stored: StoredRows) -> list[Revision]:
@@ -48,13 +49,11 @@ class PixelDetector:
         if not self._worlds:
             self._worlds, self._targets = [World(0, targets.shape[1])], targets[:0]
         earlier, changes = self._eras, []
-        for start in range(0, len(motion), BLOCK):
-            part = slice(start, start + BLOCK)
+        for part in np.array_split(np.arange(len(motion)), max(len(motion) // BLOCK, 1)):
             self._serials = np.concatenate([self._serials, new.serial[part]])
             self._motion = np.concatenate([self._motion, motion[part]])
             self._targets = np.concatenate([self._targets, targets[part]])
-            self._untested += len(motion[part])
-            if self._untested >= BLOCK and (change := self._test()):
+            if change := self._test():
                 began, in_reward = change
                 changes.append((began, new.next_state.shape[1] if in_reward else -1))
         if not changes:
@@ -67,7 +66,7 @@ class PixelDetector:
     @one_thread()
     def _test(self) -> tuple[int, bool] | None:
         """Change worlds if the rows say so. Gives the first serial, and if the reward showed it."""
-        self._untested, present = 0, self._worlds[0]
+        present = self._worlds[0]
         rows = self._motion.astype(np.float32), self._targets
         end = present.ends_at(*rows)
         for world in self._worlds[1:]:
@@ -100,7 +99,7 @@ class PixelDetector:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         state = {
-            "progress": np.array([len(self._worlds), self._untested]),
+            "worlds": np.array(len(self._worlds)),
             "view": np.array(self._view or (), float),
             "eras": self._eras.table.copy(),
             "serials": self._serials.copy(),
@@ -114,11 +113,10 @@ class PixelDetector:
     @classmethod
     def from_state(cls, state: dict[str, np.ndarray]) -> Self:
         self = cls()
-        worlds, self._untested = state["progress"].tolist()
         self._view = View(*state["view"].tolist()) if len(state["view"]) else None
         self._eras, self._serials = Eras(state["eras"]), np.array(state["serials"])
         self._motion, self._targets = np.array(state["motion"]), np.array(state["targets"])
-        for i in range(worlds):
+        for i in range(int(state["worlds"])):
             own = {name[2:]: array for name, array in state.items() if name.startswith(f"{i}_")}
             self._worlds.append(World.from_state(own))
         return self
