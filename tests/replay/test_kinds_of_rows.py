@@ -190,9 +190,15 @@ def test_how_many_environments_take_turns(envs, motion):
     assert found == (1 if motion == "noise" else envs)
 
 
+def test_goals_that_are_relabelled_in_hindsight_are_no_change():
+    data = goal_dict(rollout(motor=1.0))
+    data["desired_goal"] = torch.cat([data["desired_goal"][:BEFORE], data["desired_goal"][:AFTER]])
+    assert not written(data)[0].changes()
+
+
 def test_repr_says_which_keys_are_read():
     text = repr(written(goal_dict(rollout()))[0])
-    assert "causes=['achieved_goal', 'desired_goal', 'observation', 'action']" in text
+    assert "causes=['achieved_goal', 'observation', 'desired_goal', 'action']" in text
     assert "('next', 'reward')" in text
     assert "step_count" not in text
 

@@ -25,8 +25,8 @@ FIRST_BLOCK, LARGEST_BLOCK = 32, 256
 MOST_JUDGED, ALL_JUDGED, DRAWS_A_ROW = 4096, 65_536, 8
 # Of any write, at least one row in this many is judged.
 THINNEST = 64
-# For each partition: the last serial and the draws of the last block, the writes at the next block and at
-# the next choice of detector, the reader's stride, and the count of changes.
+# For each partition: the last serial and the draws of the last block, the writes at the next
+# block and at the next choice of detector, the reader's stride, and the count of changes.
 PROGRESS = np.dtype(
     [(name, "i8") for name in ("judged", "draws", "due", "next_choice", "stride", "changes")]
 )

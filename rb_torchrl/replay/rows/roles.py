@@ -23,6 +23,8 @@ BOOKKEEPING = re.compile(
 )
 # The names that mark a state where no entry has a next value.
 STATE = re.compile(r"(.*_)?(obs|observations?|states?|pixels)(_.*)?")
+# The agent or its task sets these, so their next values say nothing of the world.
+GOAL = re.compile(r"(desired_)?goals?")
 ENDINGS = ("done", "terminated", "truncated")
 # With fewer numbers of state than this beside an image, the image is the state.
 FEWEST_NUMBERS = 3
@@ -124,7 +126,7 @@ def find_roles(
     if in_keys is None:
         actions = list(filter(_is_action, now))
         others = [p for p in now if p not in actions and not any(map(BOOKKEEPING.fullmatch, p))]
-        moving = [path for path in others if path in twins]
+        moving = [path for path in others if path in twins and not GOAL.fullmatch(path[-1])]
         moving = moving or [path for path in others if any(map(STATE.fullmatch, path))]
         states = moving + [path for path in others if "goal" in path[-1] and path not in moving]
     else:
