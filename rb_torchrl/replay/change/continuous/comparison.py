@@ -56,6 +56,16 @@ def _testable(new: Transitions, old: Transitions) -> np.ndarray:
     return testable
 
 
+def _jolted(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """Which scaled outcomes mostly rest, and otherwise take all kinds of values.
+
+    Such are contact forces and the moves of a pushed object, which come in unpredictable bursts.
+    """
+    steps = np.rint(20 * (np.concatenate([old, new]) - np.median(old, axis=0)))
+    values = 1 + np.count_nonzero(np.diff(np.sort(steps, axis=0), axis=0), axis=0)
+    return ((steps[: len(old)] == 0).mean(0) > 0.7) & (values > 8)
+
+
 def _stretched(scale: Scale, new: Transitions, old: Transitions) -> Scale:
     """The scale, with more weight on a state variable that tells most new rows from the old.
 
@@ -64,7 +74,7 @@ def _stretched(scale: Scale, new: Transitions, old: Transitions) -> Scale:
     states = new.state.shape[1]
     here, there = (scale(rows)[0][:, :states] / scale.weight[:states] for rows in (new, old))
     between = (here.mean(0) - there.mean(0)) ** 2 / 4
-    variance = between + (here.var(0) + there.var(0)) / 2 + 1e-9
+    variance = between + (here.var(0) + there.var(0)) / 2 + 1e-3
     # A variable that only counts the time tells all rows apart, and explains nothing.
     counts = (np.diff(old.state, axis=0) > 0).all(0)
     shares = np.where(counts, 0, between / variance)
@@ -100,7 +110,9 @@ class Comparison:
         some_new, some_old = thin(new, MOST), thin(old, 2 * MOST)
         self.scale = _stretched(Scale.fit(join(some_new, some_old)), some_new, some_old)
         (self.new_x, self.new_y), (self.old_x, self.old_y) = self.scale(new), self.scale(old)
-        self.testable = _testable(some_new, some_old)
+        self.testable, moving = _testable(some_new, some_old), new.next_state.shape[1]
+        some = self.old_y[evenly(len(old.row), 2 * MOST), :moving]
+        self.testable[:moving] &= ~_jolted(self.new_y[:, :moving], some)
 
     @cached_property
     def _metric(self) -> np.ndarray:

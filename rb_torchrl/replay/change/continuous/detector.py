@@ -131,12 +131,14 @@ class ModelDetector:
         """Compare the rows since the suspected change with the trusted ones before it."""
         rows = view.latest(self._suspect)
         count = self._history.transitions_in(len(rows))
-        old = view.read(self._trusted(view, 0, self._suspect), POOL)
+        # The change may have begun earlier than suspected, and its rows must not count as old.
+        gap = self._history.rows_for(min(WINDOW, self._age // 8))
+        old = view.read(self._trusted(view, 0, self._suspect - gap), POOL)
         new = view.read(rows, WINDOW)
         comparison = Comparison(new, old)
         verdict, region = comparison.search()
         if verdict and verdict.changed:
-            around = view.read(view.latest(self._since)[-3 * len(rows) :], RECENT)
+            around = view.read(view.latest(self._since)[-2 * (len(rows) + gap) :], RECENT)
             began = comparison.onset(around, verdict.column, region) or self._suspect
             self._change(view, new, verdict, region, began)
             return
@@ -173,8 +175,11 @@ class ModelDetector:
             self._review(view, new, thorough=True)
         elif began := comparison.late_start(verdict.column, region):
             # The newest rows hold both worlds, which blurs the verdict.
-            self._suspect = began
-            self._examine(view)
+            later = take(new, new.serial >= began)
+            sharper, there = Comparison(later, comparison.old).search()
+            if sharper and sharper.changed:
+                verdict, region = sharper, there
+            self._change(view, new, verdict, region, began)
         else:
             began = comparison.onset(join(view.read(rows, RECENT), new), verdict.column, region)
             self._change(view, new, verdict, region, began or int(middle))
@@ -207,7 +212,7 @@ class ModelDetector:
         """Fade the trusted rows from before a change, and restore any that it has made right."""
         fades = self._fades
         new = take(new, new.serial >= min(began, new.serial[-1]))
-        review, spans = Review(view, fades, new), fades.unfaded(1, began)
+        review, spans = Review(view, fades, new), fades.unfaded(view.oldest, began)
         if review.has_only_left():
             self._suspect = 0
             fades.apply(view)

@@ -13,10 +13,8 @@ from rb_torchrl.replay.change.continuous.region import contains
 from rb_torchrl.replay.change.continuous.samples import View, narrow
 from rb_torchrl.replay.change.continuous.two_worlds import Verdict
 
-# Fully faded rows together weigh as much as this many new ones, so no one row fills a batch.
-LEFT = 8
 # Rows are fully faded once their outcomes are wrong by this share of the outcomes' spread.
-FULL_MISS = 0.4
+FULL_MISS = 0.45
 # The most past worlds that are kept apart. Beyond that, the two oldest count as one.
 MOST_FADES = 8
 # How many numbers are read at a time to find the rows in a region.
@@ -25,7 +23,8 @@ NUMBERS_READ = 2**20
 
 def depth(verdict: Verdict, rows: int) -> float:
     """The decay for some contradicted rows, which is less if they are only slightly wrong."""
-    full = max(np.log(max(rows, 1) / LEFT), 4.0)  # However few they are, they fade fifty-fold.
+    # Fully faded, they together weigh as much as one new row, and each a fiftieth at most.
+    full = np.log(max(rows, 55))
     return float(full * min(verdict.miss[verdict.proven].max() / FULL_MISS, 1) ** 2)
 
 

@@ -60,7 +60,8 @@ class Review:
 
     def _was_false(self, fade: Fade, old: Transitions) -> bool:
         """Whether the rows that followed an alarm fail to bear it out."""
-        if len(without(self.fades.unfaded(self.fades.first, fade.began), fade.spans)):
+        earlier = self.fades.unfaded(max(self.fades.first, self.view.oldest), fade.began)
+        if len(without(earlier, fade.spans)):
             return False  # Older rows that are trusted bear it out.
         stop = min(fade.began + self.view.history.rows_for(2 * WINDOW), self.last)
         verdict = Comparison(self._read(fade.began, stop), old).test(fade.region)
@@ -107,6 +108,6 @@ class Review:
             return None
         since, column = self._read(restored.began, self.last), verdict.column
         began = Comparison(old, between).onset(since, column, restored.region) or self.first
-        spans = without(self.fades.unfaded(1, began), restored.spans)
+        spans = without(self.fades.unfaded(view.oldest, began), restored.spans)
         decay = depth(verdict, int(within(spans, view.serials).sum()))
         return Fade(spans, began, decay, column, restored.region)

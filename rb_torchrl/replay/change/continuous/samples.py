@@ -127,6 +127,10 @@ class View:
             self._decays = self.stored.decays()
         return self._decays
 
+    @property
+    def oldest(self) -> int:
+        return int(self.serials[self.serials > 0].min())
+
     def revise(self, decays: np.ndarray, began: int | None = None, column: int = 0) -> None:
         """Replace all rows' decays. Differences as small as rounding are ignored."""
         rows = np.flatnonzero(abs(decays - self.decays) > 1e-4)
