@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any, ClassVar, Self
 
 import torch
@@ -130,7 +131,7 @@ class AgentModule(LightningModule):
         env, copies = self.task.env, self.task.env.batch_size.numel()
         most_steps = max([TEST_STEPS, *(2 * episode.steps for episode in self.episodes)])
         with torch.inference_mode(False), torch.no_grad():
-            act, saved = self.greedy(), self.task.state_dict()
+            act, saved = self.greedy(), deepcopy(self.task.state_dict())
             try:
                 if offers(env, "hold_changes"):
                     base_of(env).hold_changes()

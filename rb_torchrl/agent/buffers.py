@@ -1,7 +1,7 @@
 """How both modules build a replay buffer, and keep its settings when it is loaded."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from torchrl.data import ReplayBuffer, Storage, TensorDictReplayBuffer, Writer
@@ -13,6 +13,15 @@ from rb_torchrl.replay.samplers.base import BaseSampler
 
 class BufferFactory(Protocol):
     def __call__(self, *, storage: Storage, sampler: Sampler, writer: Writer) -> ReplayBuffer: ...
+
+
+def build_sampler(make: Callable[..., Sampler], capacity: int) -> Sampler:
+    try:
+        return make(capacity)
+    except TypeError as error:
+        with suppress(TypeError):
+            return make()  # TorchRL's RandomSampler takes no capacity.
+        raise ValueError(f"sampler cannot be built: {error}") from error
 
 
 def build_buffer(

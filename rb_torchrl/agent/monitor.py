@@ -156,8 +156,8 @@ def _in_words(change: Change) -> str:
     key = change.key if isinstance(change.key, str) else ".".join(change.key)
     where = key if change.variable is None else f"{key}[{change.variable}]"
     return (
-        f"**Found in `{where}`** at transition {change.found:,}, "
-        f"{change.found - change.began:,} after it began. {rows}"
+        f"**Found in `{where}`** at transition {change.found:,}. "
+        f"It began {change.found - change.began:,} transitions earlier. {rows}"
     )
 
 

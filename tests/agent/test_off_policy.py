@@ -14,6 +14,7 @@ from torchrl.data import (
     Composite,
     LazyTensorStorage,
     PrioritizedSampler,
+    RandomSampler,
     ReplayBuffer,
     TensorDictReplayBuffer,
 )
@@ -273,6 +274,7 @@ def test_other_samplers_branch_from_one_checkpoint(fit, trunk):
     "options",
     [
         lambda: {"sampler": partial(PrioritizedSampler, alpha=0.5, beta=0.5)},
+        lambda: {"sampler": RandomSampler},
         lambda: {"buffer": TensorDictReplayBuffer},
         lambda: {"buffer": ReplayBuffer(storage=LazyTensorStorage(12))},
     ],
@@ -372,6 +374,7 @@ def test_divergence_stops_the_fit_before_it_reaches_the_sampler(fit, agent):
         ("updates_per_step", {"updates_per_step": 0}),
         ("max_grad_norm", {"max_grad_norm": float("nan")}),
         ("copies", {"env": GridWorld(2, maps=[["SG"]]), "copies": 3}),
+        ("sampler", {"sampler": UniformSampler, "buffer": ReplayBuffer()}),
         ("env", {"algorithm": SAC}),
         ("env", {"env": PENDULUM}),
         ("gamma", {"algorithm": partial(DQN, gamma=2)}),

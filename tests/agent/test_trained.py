@@ -118,6 +118,13 @@ def test_the_modules_own_values_take_the_mazes_observations_and_can_be_traced():
             module(wrong)
 
 
+def test_one_hot_integers_are_not_taken_for_indices():
+    module = sarsa(lambda copies: SerialEnv(copies, lambda: GymEnv("FrozenLake-v1")))
+    own = module.task.env.reset()["observation"]
+    torch.testing.assert_close(module(own), module(own.argmax(1, keepdim=True))[:, 0])
+    assert module(torch.arange(16).expand(2, -1)).shape == (2, 16, 4)
+
+
 def test_the_test_scores_each_runs_policy_on_the_last_task_and_disturbs_nothing(fit):
     make = partial(sarsa, lr=0.01, target="q_learning", gamma=0.5)
     module = fit(make(), 30)
@@ -140,10 +147,12 @@ def test_the_test_scores_each_runs_policy_on_the_last_task_and_disturbs_nothing(
 )
 @BOTH
 @pytest.mark.filterwarnings("error:the task did not repeat")
-def test_resuming_keeps_running_statistics(fit, make, env, tmp_path):
+def test_resuming_and_testing_keep_running_statistics(fit, make, env, tmp_path):
     fit(make(env), 2).trainer.save_checkpoint(path := tmp_path / "last.ckpt")
     resumed, unbroken = fit(make(env), 3, ckpt_path=path), fit(make(env), 3)
-    assert (resumed.memory.buffer.storage[:] == unbroken.memory.buffer.storage[:]).all()
+    (tested := fit(make(env), 2)).score(1)
+    for module in (resumed, fit(tested, 3)):
+        assert (module.memory.buffer.storage[:] == unbroken.memory.buffer.storage[:]).all()
 
 
 def test_a_serial_env_trains_and_resumes_from_new_episodes(fit, tmp_path):
@@ -223,7 +232,7 @@ def test_a_change_is_told_at_its_episode(fit, tmp_path):
     events, change = told(module := make(), 70), module.sampler.changes()[0]
     ends = torch.tensor([episode.steps for episode in module.episodes]).cumsum(0)
     assert 30 < events[0].step == (ends < change.found).sum() + 1
-    assert f"transition {change.found}," in events[0].tensor_proto.string_val[0].decode()
+    assert f"transition {change.found}." in events[0].tensor_proto.string_val[0].decode()
     module.trainer.save_checkpoint(path := tmp_path / "last.ckpt")
     assert [event.step for event in told(make(), 71, path)] == [event.step for event in events]
 

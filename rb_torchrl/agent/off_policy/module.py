@@ -17,7 +17,7 @@ from torchrl.envs import EnvBase
 
 from rb_torchrl.agent.arithmetic import flushed_denormals
 from rb_torchrl.agent.base import RECENT_UPDATES, AgentModule
-from rb_torchrl.agent.buffers import BufferFactory, build_buffer
+from rb_torchrl.agent.buffers import BufferFactory, build_buffer, build_sampler
 from rb_torchrl.agent.checks import require, require_counts
 from rb_torchrl.agent.off_policy.algorithm import Algorithm
 from rb_torchrl.agent.off_policy.collector import Collector
@@ -100,9 +100,14 @@ class OffPolicyModule(AgentModule):
             self.algorithm = algorithm if isinstance(algorithm, Algorithm) else algorithm(task)
         self.optimisation = Optimisation(self.algorithm.loss, optimizer, scheduler)
         replay: Any = buffer
-        if not isinstance(replay, ReplayBuffer):
+        if isinstance(replay, ReplayBuffer):
+            if writer or "sampler" in (*self.recipe["arguments"], *self.recipe["missing"]):
+                raise ValueError("sampler and writer must be left out when buffer is ready built")
+        else:
             storage = LazyTensorStorage(capacity)
-            replay = build_buffer(buffer, storage, sampler(capacity), writer and writer())
+            replay = build_buffer(
+                buffer, storage, build_sampler(sampler, capacity), writer and writer()
+            )
             replay.set_rng(torch.default_generator)  # Or TorchRL's samplers draw from NumPy.
         self.memory = Memory(replay, batch_size)
         if self.algorithm.weight_key is None and getattr(replay.sampler, "beta", None):

@@ -83,7 +83,7 @@ class ArrayTask(Task):
     def as_stored(self, observations: torch.Tensor) -> torch.Tensor:
         """Observations [runs, ...] that are the task's own, or stored ones, as they are stored."""
         runs, integers = len(self.seeds), not observations.is_floating_point()
-        if self.indexed and integers and observations.ndim == 2:
+        if self.indexed and integers and observations.ndim == 2 and not self._own(observations):
             observations = observations.long()  # Indices [runs, rows].
         elif self._one_hot:
             batch_shape(observations, self.shape)
@@ -101,6 +101,14 @@ class ArrayTask(Task):
                 f"batch {list(batch)}; module.policy(run) takes any batch"
             )
         return observations
+
+    def _own(self, integers: torch.Tensor) -> bool:
+        """Whether integers [runs, columns] are one-hot observations, rather than indices."""
+        if not self._one_hot or integers.shape[1:] != self.shape:
+            return False
+        if integers.dtype is torch.bool or torch.compiler.is_compiling():  # A trace has no values.
+            return integers.dtype in (torch.bool, self.spec.dtype)
+        return bool((integers.sum(1) == 1).all())
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"observations": torch.tensor(self.observations)}
