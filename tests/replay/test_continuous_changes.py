@@ -260,6 +260,13 @@ def test_a_robot_that_falls_on_its_back_is_no_change(rng):
         assert replay.write(state, action, after, after[:, 1]) == 1
 
 
+def test_an_object_that_slides_with_an_unseen_speed_is_no_change(rng):
+    replay, (state, action, after, reward) = Replay(), push(rng, 5000)
+    after[:, 2] = state[:, 2]
+    after[3000:3400, 2] += np.linspace(0.1, 0.02, 400)
+    assert replay.write(state, action, after, reward) == 1
+
+
 @pytest.mark.parametrize("resets_stored", [False, True])
 def test_many_episodes_that_end_together_are_no_change(rng, resets_stored):
     replay = Replay(size=256)

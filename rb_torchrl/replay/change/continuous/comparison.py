@@ -226,7 +226,7 @@ class Comparison:
     def onset(self, rows: Transitions, column: int, region: np.ndarray | None) -> int | None:
         """The serial from which some rows, oldest first, are more like the new than the old."""
         rows = take(rows, contains(region, places(rows)))
-        if len(rows.row) < 2:
+        if len(rows.row) < 2 or not self.possible:
             return None
         causes, outcomes = self.scale(rows)
         inputs, inside = features(causes), self._within(region)[0]

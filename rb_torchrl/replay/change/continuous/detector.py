@@ -42,7 +42,7 @@ class ModelDetector:
     further apart while nothing happens. Audits find drifts, and changes that the screen missed.
     """
 
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
     _COUNTERS = (
         "_block",
         "_since",
@@ -99,8 +99,8 @@ class ModelDetector:
         self._age += len(block.row)
         if self._fades.cursor >= 0:
             self._fades.sweep(view, view.decays.copy(), None, 0)
-        if self._screen and (column := self._screen.watch(block)) is not None:
-            self._raise_suspicion(view, self._screen, column)
+        if self._screen and (sign := self._screen.watch(block)) is not None:
+            self._raise_suspicion(view, self._screen, sign)
         if self._suspect and self._age >= self._examine_at:
             self._examine(view)
         elif last and self._age >= self._audit_at:
@@ -111,12 +111,12 @@ class ModelDetector:
                 self._screen = Screen.fit(rows, self._screen)
             self._refit_at = self._age + min(self._age // 2, LONGEST_WAIT // 4)
 
-    def _raise_suspicion(self, view: View, screen: Screen, column: int) -> None:
-        suspected = len(view.latest(int(screen.began[column])))
+    def _raise_suspicion(self, view: View, screen: Screen, sign: int) -> None:
+        suspected = len(view.latest(int(screen.began[sign])))
         rows = view.read(view.latest(self._since)[-2 * suspected - 1 :], RECENT)
         if len(rows.row) < 2:
             return
-        onset = screen.onset(rows, column)
+        onset = screen.onset(rows, sign)
         # Waiting for half a block lets a short burst of bad rows pass without a fade.
         needed = max(_fewest(rows), self._block // 2)
         due = self._age + needed - int((rows.serial >= onset).sum())

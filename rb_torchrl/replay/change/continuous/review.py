@@ -72,10 +72,14 @@ class Review:
 
         Lack of conflict is not enough: it also comes from the agent moving to other states.
         """
-        stop = min(fade.began + self.view.history.rows_for(2 * WINDOW), self.first)
+        stop = fade.began + self.view.history.rows_for(2 * WINDOW)
+        if stop > self.first:
+            return False  # Too few rows have followed to stand for their world.
         contest, column = Comparison(self.new, self._read(fade.began, stop)), fade.column
-        rival = contest.test(fade.region) if len(contest.old.row) >= MOST else None
-        if rival is None or rival.miss[column] < 2 * TOLERANCE:
+        rival = contest.test(fade.region)
+        if rival is None:  # They have never been where the new rows are.
+            return bool(verdict.miss[column] < 2 * TOLERANCE)
+        if rival.miss[column] < 2 * TOLERANCE:
             return False
         return comparison.in_units(verdict, column) < BETTER * contest.in_units(rival, column)
 

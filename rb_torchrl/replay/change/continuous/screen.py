@@ -10,7 +10,7 @@ from rb_torchrl.replay.change.continuous.samples import thin
 from rb_torchrl.replay.change.interface import Transitions
 
 # A CUSUM (Page, 1954) in standard deviations. Its threshold grows with the log of the number of
-# outcomes, so that noise sets it off about once in a few hundred blocks at any width.
+# signs, so that noise sets it off about once in a few hundred blocks at any width.
 SLACK, THRESHOLD = 1.0, 2.5
 # The usual error is that of about this many blocks.
 MEMORY = 24
@@ -26,8 +26,8 @@ class Screen(NamedTuple):
 
     scale: Scale
     weights: np.ndarray
-    usual: np.ndarray  # For each outcome: the mean of a block's log error, and its variance.
-    evidence: np.ndarray  # For each outcome: the CUSUM,
+    usual: np.ndarray  # For each sign: its mean over blocks, and its variance.
+    evidence: np.ndarray  # For each sign: the CUSUM,
     began: np.ndarray  # and the serial at which it left zero.
     blocks: np.ndarray  # How many blocks `usual` has seen.
 
@@ -36,33 +36,38 @@ class Screen(NamedTuple):
         """Fit to some rows. The evidence and the usual error of an earlier screen carry on."""
         scale = Scale.fit(thin(rows, 256))
         causes, outcomes = scale(rows)
-        weights, width = ridge(features(causes), outcomes), outcomes.shape[1]
+        weights, width = ridge(features(causes), outcomes), 2 * outcomes.shape[1]
         if earlier:
             return earlier._replace(scale=scale, weights=weights)
         empty = np.zeros((2, width)), np.zeros(width), np.zeros(width, int), np.zeros((), int)
         return cls(scale, weights, *empty)
 
-    def _squares(self, rows: Transitions) -> np.ndarray:
-        """Squared errors, as [outcomes, rows]."""
+    def _errors(self, rows: Transitions) -> tuple[np.ndarray, np.ndarray]:
+        """The errors as [outcomes, rows], and the scaled causes."""
         causes, outcomes = self.scale(rows)
         errors = self.weights.T @ features(causes).T
         errors -= outcomes.T
-        errors *= errors
-        errors += TOLERANCE**2
-        return errors
+        return errors, causes
 
-    def _error(self, rows: Transitions) -> np.ndarray:
-        """A log error for each outcome, which a few large errors can raise but cannot rule."""
-        return np.log(np.sqrt(self._squares(rows)).sum(1) / len(rows.row))
+    def _signs(self, rows: Transitions) -> np.ndarray:
+        """The log of each outcome's mean error, then of how much its error follows the actions.
+
+        A motor that dies may hardly raise the first.
+        """
+        (errors, causes), count = self._errors(rows), len(rows.row)
+        actions = causes[:, causes.shape[1] - rows.action.shape[1] :]
+        sums = errors @ actions - np.outer(errors.sum(1), actions.sum(0) / count)
+        follows = abs(sums).max(1, initial=0) * np.sqrt(actions.shape[1])
+        return np.log(np.concatenate([abs(errors).sum(1), follows]) / count + TOLERANCE)
 
     def finds_ordinary(self, rows: Transitions) -> bool:
         """Whether some rows are predicted about as well as new ones usually are."""
         mean, variance = self.usual
-        return bool((self._error(rows) - mean < np.minimum(4 * np.sqrt(variance), 0.2)).all())
+        return bool((self._signs(rows) - mean < np.minimum(4 * np.sqrt(variance), 0.2)).all())
 
     def watch(self, rows: Transitions) -> int | None:
-        """Take in a block. Returns the outcome that looks changed, if any does."""
-        error = self._error(rows)
+        """Take in a block. Returns the sign that has risen, if any has."""
+        error = self._signs(rows)
         mean, variance = self.usual
         if not self.blocks:
             mean[:], variance[:] = error, 4 / len(rows.row)
@@ -75,12 +80,13 @@ class Screen(NamedTuple):
         mean += rate * excess
         # A change must not hide itself by making large errors look usual.
         variance += rate * (np.minimum(excess**2, 16 * variance + 1e-3) - variance)
-        column = int(self.evidence.argmax())
-        if self.evidence[column] < THRESHOLD + math.log(len(error)):
+        sign = int(self.evidence.argmax())
+        if self.evidence[sign] < THRESHOLD + math.log(len(error)):
             return None
         self.evidence[:] = 0
-        return column
+        return sign
 
-    def onset(self, rows: Transitions, column: int) -> int:
+    def onset(self, rows: Transitions, sign: int) -> int:
         """The serial from which the errors of some rows, oldest first, are larger than before."""
-        return int(rows.serial[rise(np.log(self._squares(rows)[column]))[0]])
+        errors = self._errors(rows)[0]
+        return int(rows.serial[rise(np.log(errors[sign % len(errors)] ** 2 + TOLERANCE**2))[0]])
