@@ -158,7 +158,7 @@ class RecencyReplayBuffer(private.BufferBase):
         threads, processes = self.locks()
         with threads, processes:
             index, info = sampler.sample(storage, batch_size)
-            slots = index if type(index) is Tensor else index[0]
+            slots: Any = index if type(index) is Tensor else index[0]
             info["write_stamp"], info["index"] = slots.write_stamp, index
             return self._copier.gather(info if slots is index else {"index": slots}), info
 
@@ -179,6 +179,7 @@ class RecencyReplayBuffer(private.BufferBase):
         if under_compile():
             return eagerly(partial(self.sample, **kwargs), batch_size, return_info, *args)
         storage, sampler, _, _ = self.parts()
+        index: Tensor | None
         size = self.batch_size if batch_size is None else batch_size
         if size and not (args or kwargs) and self.draws_at_once() and self._can_gather(storage):
             data, info = self._gather(storage, sampler, size)

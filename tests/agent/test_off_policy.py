@@ -22,7 +22,7 @@ from torchrl.envs import EnvBase, ExplorationType, GymEnv, SerialEnv, set_explor
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, ValueOperator
 from torchrl.objectives import DDPGLoss, SoftUpdate
 
-from rb_torchrl import OffPolicyModule, RecencyPrioritizedSampler
+from rb_torchrl import OffPolicyModule, RecencyPrioritizedSampler, RecencyPrioritizedSliceSampler
 from rb_torchrl.agent import DQN, MLP, SAC, TD3, Algorithm
 from rb_torchrl.envs import GridWorld, GymTask
 from rb_torchrl.rivals import GeometricSampler, UniformSampler
@@ -385,3 +385,16 @@ def test_divergence_stops_the_fit_before_it_reaches_the_sampler(fit, agent):
 def test_bad_arguments_are_named(name, options):
     with pytest.raises(ValueError, match=f"^{name} .*must"):
         small(**options)
+
+
+def test_it_learns_from_slices_and_gives_each_row_its_own_priority(fit):
+    sampler = partial(RecencyPrioritizedSliceSampler, alpha=1, beta=1, slice_len=2)
+    module = small("sac", sampler=sampler, warm_up=8)
+    update, updates = module.memory.buffer.update_priority, []
+    module.memory.buffer.update_priority = lambda *given: (updates.append(given), update(*given))
+    fit(module, 3)
+    index, priorities = updates[-1]
+    assert (index.view(3, 2).diff() == 1).all()
+    assert len(priorities.unique()) > 1
+    with pytest.raises(ValueError, match="1 for a slice sampler"):
+        small("sac", sampler=sampler, copies=2)

@@ -40,6 +40,8 @@ class Memory:
         """A batch, and its importance weights if the sampler gives any."""
         batch, info = self.buffer.sample(self.draws, return_info=True)
         self._index, weights = info["index"], info.get("priority_weight")
+        if isinstance(self._index, tuple):  # As slice samplers give it.
+            (self._index,) = self._index
         if weights is not None:
             weights = torch.as_tensor(weights, device=self.device)
         return self._on_device(batch), weights

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tensordict.nn import TensorDictModule
 from torch import Tensor
-from torchrl.data import LazyTensorStorage, ReplayBuffer, Writer
+from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, Writer
 from torchrl.data.replay_buffers import Sampler
 from torchrl.envs import EnvBase
 
@@ -110,6 +110,10 @@ class OffPolicyModule(AgentModule):
             )
             replay.set_rng(torch.default_generator)  # Or TorchRL's samplers draw from NumPy.
         self.memory = Memory(replay, batch_size)
+        if isinstance(replay.sampler, SliceSampler):
+            require(
+                built == 1, "copies", built, "1 for a slice sampler, whose steps must be in a row"
+            )
         if self.algorithm.weight_key is None and getattr(replay.sampler, "beta", None):
             name = type(self.algorithm.loss).__name__
             warnings.warn(f"{name} takes no importance weights; set beta to 0", stacklevel=2)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey
 from torch import Tensor
 from torchrl.data import Storage, TensorDictMaxValueWriter
 
@@ -26,6 +25,8 @@ from rb_torchrl.replay.samplers.writes import width_of
 from rb_torchrl.replay.saving.sampler_state import refusing_damage
 from rb_torchrl.replay.stores.base import NEVER
 
+# TensorDict's NestedKey, in a form that a config file can hold.
+Key = str | tuple[str, ...]
 IN_TURN = "slices need rows that are stored in the order of time, which {} does not keep"
 
 
@@ -66,14 +67,14 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
         *,
         num_slices: int | None = None,
         slice_len: int | None = None,
-        end_key: NestedKey | None = None,
-        end_keys: Sequence[NestedKey] | None = None,
-        traj_key: NestedKey | None = None,
+        end_key: Key | None = None,
+        end_keys: Sequence[Key] | None = None,
+        traj_key: Key | None = None,
         ends: Tensor | None = None,
         trajectories: Tensor | None = None,
         cache_values: bool = False,
-        truncated_key: NestedKey | None = ("next", "truncated"),
-        init_key: NestedKey | None = "is_init",
+        truncated_key: Key | None = ("next", "truncated"),
+        init_key: Key | None = "is_init",
         strict_length: bool = True,
         compile: bool | dict = False,
         span: bool | int | tuple[bool | int, bool | int] = False,
@@ -82,8 +83,8 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
         device: torch.device | str | None = None,
         tau: PerRun | str = "auto",
         similarity: Similarity = "auto",
-        in_keys: Sequence[NestedKey] | None = None,
-        out_keys: Sequence[NestedKey] | None = None,
+        in_keys: Sequence[Key] | None = None,
+        out_keys: Sequence[Key] | None = None,
         min_weight: PerRun = 0.0,
         importance: str = "priority",
     ) -> None:
