@@ -245,6 +245,17 @@ def test_rows_from_before_a_marked_change_are_never_restored():
     assert weights[5000:9000].min() == 1
 
 
+def test_a_rebuilt_detector_leaves_earlier_fades_alone():
+    ring = Ring(50)
+    ring.run(4000)
+    ring.run(4000, scale=-1)
+    ring.sampler.tau = 0.0
+    ring.sampler.tau = "auto"
+    weights = ring.run(3000, scale=-1, swapped=5)
+    assert weights[4000:8000].min() < 1e-6
+    assert np.median(weights[:4000]) < 1e-6
+
+
 @settings(max_examples=12, deadline=None, derandomize=True)
 @given(
     states=st.sampled_from([1, 6, 60]),

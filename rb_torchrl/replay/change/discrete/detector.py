@@ -59,6 +59,7 @@ class EqualRowsDetector:
         if wide:
             decays = self._eras.decays(earlier, stored.serials, decays, min(wide).began)
             review.end_caution(decays)
+            review.has_spread = True  # A world that is left drops its latest changes from record.
         elif novel := [alarm for alarm in local if alarm.novel]:
             review.be_cautious(stored, decays, max(novel).began)
             slipping = [alarm.row for alarm in novel if alarm.slips]

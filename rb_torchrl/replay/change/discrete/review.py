@@ -27,6 +27,8 @@ class Review:
     unread: int = 0
     allowance: int = SAVED_READS
     cautious_until: int = 0
+    # Whether rows of groups with no change on record may have been faded here, and not by others.
+    has_spread: bool = False
     places: list[int] = field(default_factory=list)  # Those whose noisy moves have just changed.
 
     @property
@@ -69,16 +71,19 @@ class Review:
             for marks, mask in zip((changed, stale, near), masks, strict=True):
                 marks[piece.row[mask]] = True  # A row that is a sequence comes several times.
         decays[near & (decays == CAUTION)] = SAME_STATE
-        decays[rows[decays[rows] == FADE]] = decays[changed] = 0.0
+        if self.has_spread:
+            decays[rows[decays[rows] == FADE]] = 0.0
+        self.has_spread |= bool((stale & ~changed).any())
+        decays[changed] = 0.0
         faded = np.count_nonzero(stale)
         lacking = FEWEST_ROWS - (size - faded)
         decays[stale] = max(np.log(faded / lacking), 0.0) if faded and lacking > 0 else FADE
 
     def to_array(self) -> np.ndarray:
-        numbers = self.cursor, self.unread, self.allowance, self.cautious_until
+        numbers = self.cursor, self.unread, self.allowance, self.cautious_until, self.has_spread
         return np.array([*numbers, *self.places], np.int64)
 
     @classmethod
     def from_array(cls, array: np.ndarray) -> "Review":
-        cursor, unread, allowance, cautious_until, *places = array.tolist()
-        return cls(cursor, unread, allowance, cautious_until, places)
+        cursor, unread, allowance, cautious_until, has_spread, *places = array.tolist()
+        return cls(cursor, unread, allowance, cautious_until, bool(has_spread), places)

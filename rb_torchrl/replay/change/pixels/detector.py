@@ -123,11 +123,11 @@ class PixelDetector:
 
 
 def _targets(new: Transitions, previous: np.ndarray) -> np.ndarray:
-    """The action, the one before it, since many games answer late, and the reward's sign."""
+    """The action, the one before it, since many games answer late, and the clipped reward."""
     action = new.action[:, : 2 * ACTIONS].clip(-LARGEST, LARGEST)
     if action.shape[1] == 1:  # An index, or else a number, of which the sign will do.
         index = np.where(action == np.rint(action), action, np.sign(action)) % ACTIONS
         action = index == np.arange(ACTIONS)
     earlier = action[previous] * (previous[:, None] >= 0)
-    reward = np.sign(new.reward.sum(1, float, keepdims=True))
+    reward = new.reward.sum(1, float, keepdims=True).clip(-1, 1)
     return np.hstack([action, earlier, reward], dtype=np.float32)
