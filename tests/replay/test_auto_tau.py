@@ -225,6 +225,15 @@ def test_a_marked_change_fades_every_older_row_and_stays(make_sampler, tau):
         assert not decay[1000:].any()
 
 
+def test_changes_count_rows_from_when_the_buffer_was_emptied():
+    replay = buffer(100)
+    for count in (70, 20):
+        replay.empty()
+        replay.extend(transitions(np.zeros(count, int), np.zeros(count)))
+        replay.sampler.mark_change()
+    assert [change[:2] for change in replay.sampler.changes()] == [(20, 20)]
+
+
 def test_each_run_of_a_population_has_its_own_changes():
     sampler = RecencyPrioritizedSampler(3000, 0.6, 0.4)
     sampler.partition([0, 1, 2])

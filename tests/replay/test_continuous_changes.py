@@ -294,6 +294,22 @@ def test_rows_faded_by_mark_change_stay_faded(rng):
     np.testing.assert_allclose(replay.weights.reshape(4, -1).mean(1), [0, 1, 0, 1], atol=0.03)
 
 
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_rows_that_others_faded_do_not_vouch_for_a_later_world(rebuilt):
+    rng, replay = np.random.default_rng(0), Replay()
+    replay.write(*push(rng, 6000))
+    if not rebuilt:
+        replay.sampler.mark_change()
+    replay.write(*push(rng, 400, -1))
+    if rebuilt:
+        replay.sampler.tau = 0
+        replay.sampler.tau = "auto"
+    replay.write(*push(rng, 400, -1))
+    replay.write(*push(rng, 4000))
+    assert not any(change.restored for change in replay.sampler.changes())
+    assert replay.weights[6000:6800].mean() < 0.05
+
+
 class Stored:
     """A storage of arrays for a detector alone. Each row holds `steps` transitions."""
 

@@ -26,9 +26,13 @@ MOST_JUDGED, ALL_JUDGED, DRAWS_A_ROW = 4096, 65_536, 8
 # Of any write, at least one row in this many is judged.
 THINNEST = 64
 # For each partition: the last serial and the draws of the last block, the writes at the next
-# block and at the next choice of detector, the reader's stride, and the count of changes.
+# block and at the next choice of detector, the reader's stride, the count of changes, and the
+# writes when the sampler was last emptied.
 PROGRESS = np.dtype(
-    [(name, "i8") for name in ("judged", "draws", "due", "next_choice", "stride", "changes")]
+    [
+        (name, "i8")
+        for name in ("judged", "draws", "due", "next_choice", "stride", "changes", "origin")
+    ]
 )
 
 
@@ -65,7 +69,7 @@ class Watcher(Shareable):
     def clear(self, store: WeightStore) -> None:
         self.replace_runs([Run() for _ in self.progress])
         self.progress[:] = 0
-        self.progress["judged"] = store.writes
+        self.progress["judged"] = self.progress["origin"] = store.writes
 
     def restart(self, store: WeightStore) -> None:
         """Drop the detectors, which will be rebuilt from the stored rows."""
@@ -167,7 +171,9 @@ class Watcher(Shareable):
         if revision.began is not None:
             faded = np.count_nonzero((before <= FADED) & (after > FADED))
             restored = np.count_nonzero((before > FADED) & (after <= FADED))
-            began, found = max(int(revision.began) - 1, 0), int(decays.store.writes[partition])
+            origin = int(self.progress["origin"][partition])
+            began = max(int(revision.began) - 1 - origin, 0)
+            found = int(decays.store.writes[partition]) - origin
             change = Change(began, found, *outcome(int(revision.column)), int(faded), int(restored))
             self._runs[partition].changes.append(change)
             self.progress["changes"][partition] += 1

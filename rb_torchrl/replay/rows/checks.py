@@ -43,8 +43,8 @@ def match(
         if value is None:
             if name not in optional:
                 raise KeyError(
-                    f"the new rows lack {name!r}, which stored rows have, so they would inherit "
-                    "another row's value; nothing was written"
+                    f"the new rows lack {name!r}, so they would inherit another row's value; "
+                    "nothing was written. A storage keeps its first rows' keys, even when emptied"
                 )
         elif isinstance(column, Tensor) and isinstance(value, Tensor):
             if value.shape[lead[1] :] != column.shape[lead[0] :] and name not in optional:

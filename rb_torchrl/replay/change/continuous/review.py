@@ -23,7 +23,10 @@ class Review:
         self.edited = False
 
     def _rows_of(self, fade: Fade) -> np.ndarray:
-        return np.flatnonzero(within(fade.spans, self.view.serials))
+        """Those that speak for a fade's world. Rows that others have faded are of another."""
+        inside = within(fade.spans, self.view.serials)
+        own = inside & (self.view.serials >= self.fades.first)
+        return np.flatnonzero(own if own.any() else inside)
 
     def _read(self, start: int, stop: int, most: int = RECENT) -> Transitions:
         return self.view.read(self.view.between(start, stop), most)
