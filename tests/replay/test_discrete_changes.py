@@ -214,6 +214,20 @@ def test_a_second_change_in_a_world_without_noise_takes_one_row():
     assert len(ring.sampler.changes()) == 2
 
 
+def test_one_odd_row_is_outvoted_by_three():
+    ring = Ring(50)
+    ring.run(20_000, 4000)
+    while not ring.sampler.changes():
+        ring.write(one_group(ring, 5))
+    for stride, restored in ((0, False), (1, True)):
+        for _ in range(1 + 2 * restored):
+            ring.write(
+                rows(np.array([7]), np.array([0]), np.array([7 + stride]), ring.rewards[7, 0])
+            )
+        weights = ring.write(one_group(ring, 5).expand(20, 1).reshape(20))
+        assert (weights[:20_000][ring.stored("observation")[:20_000] == 7].min() > 0.5) == restored
+
+
 def test_a_large_storage_is_reviewed_over_several_calls(monkeypatch):
     monkeypatch.setattr(review, "MOST_READ", 1000)
     ring = Ring(10, capacity=4000)

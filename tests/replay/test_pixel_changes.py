@@ -1,4 +1,4 @@
-"""tau="auto" on images: reversed controls and turned rewards are found, and new policies are not."""
+"""tau="auto" on images: reversed controls and turned rewards are found, new policies are not."""
 
 import pickle
 
@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from rb_torchrl import RecencyPrioritizedSampler
-from rb_torchrl.replay.change.pixels.motion import View
+from rb_torchrl.replay.change.pixels.motion import SHADES, View
 
 SIDE = 16
 MOVES = np.array([[0, 0], [0, 1], [0, -1], [1, 0], [-1, 0]])
@@ -28,7 +28,7 @@ LAYOUTS = {
 
 
 class Game:
-    """A buffer, and a game with a player and a ball that drifts. Time runs through `envs` copies."""
+    """A buffer, and `envs` copies of a game with a player and a ball that moves at random."""
 
     def __init__(self, layout="grey", envs=1, late=False, capacity=12_000):
         self.rng, self.layout, self.envs = np.random.default_rng(0), LAYOUTS[layout], envs
@@ -131,6 +131,14 @@ def test_a_new_background_is_no_change():
     for ground in (0, 200):
         game.run(4000, ground=ground)
     assert not game.sampler.changes()
+
+
+def test_bands_move_alike_on_a_light_ground_and_a_dark_one():
+    data = Game().rows(32)
+    now, after = data["pixels"].numpy() // 255 * 255, data["next", "pixels"].numpy() // 255 * 255
+    view = View.of(now, after)
+    dark, light = view.motion(now, after)[0], view.motion(255 - now, 255 - after)[0]
+    assert np.array_equal(dark[:, 3 * SHADES :], light[:, 3 * SHADES :])
 
 
 def test_only_the_newest_frame_of_a_stack_is_looked_at():

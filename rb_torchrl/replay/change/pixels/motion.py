@@ -43,7 +43,7 @@ def _sum_changes(
                 old_line, new_line = before[i, channel, y], after[i, channel, y]
                 old_sum = new_sum = plain_sum = changes = 0
                 for x in range(width):  # In integers, which add fastest.
-                    old, new = np.int64(old_line[x] * FINE), np.int64(new_line[x] * FINE)
+                    old, new = int(old_line[x] * FINE), int(new_line[x] * FINE)
                     old_sum, new_sum = old_sum + old * (x + 1), new_sum + new * (x + 1)
                     plain_sum, changes = plain_sum + old, changes | (old ^ new)
                 weight = np.sqrt(channel * height + y + 2)
