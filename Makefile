@@ -40,5 +40,5 @@ gpu:
 .venv/.installed: pyproject.toml
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) --editable ".[dev]"
 	touch $@

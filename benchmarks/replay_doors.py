@@ -94,6 +94,7 @@ DOORS = {
     '"none"': (300_000, vectors, {"similarity": "none"}),
     "a function": (300_000, vectors, {"similarity": lambda rows: rows["action"]}),
     '"cosine"': (30_000, vectors, {"similarity": "cosine"}),
+    '"cosine", tau=0.03': (30_000, vectors, {"similarity": "cosine", "tau": 0.03}),
     "tau=0.03": (300_000, vectors, {"tau": 0.03}),
     "min_weight=0.1": (300_000, vectors, {"tau": 0.03, "min_weight": 0.1}),
     "RecencyWriter": (300_000, vectors, {"writers": (None, RecencyWriter)}),

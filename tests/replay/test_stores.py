@@ -296,6 +296,7 @@ def test_a_million_rewrites_leave_no_rounding_behind(make_store):
     np.testing.assert_allclose(grid_shares(store, 10**5), last / last.sum(), atol=2e-5)
 
 
+@pytest.mark.parametrize("make_store", ["flat", "grouped", "dense", CUDA], indirect=True)
 def test_slots_past_two_to_the_24_are_drawn_as_often_as_they_should_be(make_store):
     size = 2**24 + 2
     store = make_store(size, alpha=1.0)

@@ -93,7 +93,7 @@ def required(data: Any, keys: list[NestedKey], argument: str) -> list[Field]:
         missing = keys[found.index([])]
         raise KeyError(
             f"{argument} names {missing!r}, but the rows have {describe_keys(data)}. Give a list "
-            'of keys, each nested one as a tuple: ["observation", ("next", "reward")]'
+            "of keys, each nested one as a tuple: ['observation', ('next', 'reward')]"
         )
     return [field for part in found for field in part]
 
