@@ -7,7 +7,7 @@ train: .venv/.installed
 	$(BIN)/rb-torchrl fit --config configs/blocking_maze.yaml
 
 test: .venv/.installed
-	$(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

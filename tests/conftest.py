@@ -19,6 +19,11 @@ torch.set_num_threads(1)
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
+def pytest_collection_modifyitems(items):
+    """The sweeps' tests are by far the longest. Run last, they would leave a worker idle."""
+    items.sort(key=lambda item: item.path.name != "test_sweep.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
