@@ -230,6 +230,13 @@ def test_assigned_rows_are_grouped_by_their_content(kind, index):
     exercise(buffer, model, steps=2)
 
 
+def test_one_sampler_in_two_buffers_does_not_lose_priorities_in_silence():
+    first = new_buffer("tensordict")
+    first.extend(rows([0, 1]))
+    with pytest.warns(UserWarning, match="a sampler of its own"):
+        new_buffer("tensordict", sampler=first.sampler).extend(rows([2]))
+
+
 def test_assigned_rows_in_two_dimensions():
     buffer = new_buffer(storage=LazyTensorStorage(8, ndim=2))
     buffer.extend(rows([[0] * 4, [0] * 4]))

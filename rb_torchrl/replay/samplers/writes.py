@@ -146,6 +146,12 @@ class WritePath(private.SamplerBase):
         """Choose the store that suits a storage, on first seeing it."""
         size, store = self.check_size(storage), self.store
         if self.storage is not _nothing:  # Another storage: these are other rows.
+            if any(buffer.storage is self.storage() for buffer in self._buffers()):
+                warnings.warn(
+                    "This sampler was given a second storage, and forgets the priorities and "
+                    "decays of the first. Give each buffer a sampler of its own.",
+                    stacklevel=2,
+                )
             self.clear()
             self.detach()
         device = self.wanted_device or getattr(storage, "device", None) or CPU
