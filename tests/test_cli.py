@@ -227,6 +227,22 @@ def test_overrides_that_cannot_apply_are_refused_by_name(finished, tmp_path, cap
     assert change.removeprefix("--").partition("=")[0].rpartition(".")[2] in message
 
 
+def test_no_setting_changes_unnoticed_on_resuming(tmp_path, capsys):
+    def bare_fit(*options):
+        main(["fit", f"--trainer.default_root_dir={tmp_path}", "--model.env.max_steps=3", *options])
+        return capsys.readouterr().err
+
+    bare_fit("--model.gamma=0.5", "--trainer.max_epochs=1")
+    folder = tmp_path / "lightning_logs/version_0"
+    resume = f"--ckpt_path={folder}/checkpoints/last.ckpt", "--trainer.max_epochs=2"
+    with pytest.raises(SystemExit, match="2"):
+        bare_fit(*resume)
+    message = capsys.readouterr().err
+    assert "model.gamma would change from 0.5 to 0.9" in message
+    assert f"--config {folder}/config.yaml" in message
+    assert "model.gamma changes from 0.5 to 0.7" in bare_fit(*resume, "--model.gamma", "0.7")
+
+
 def test_a_damaged_or_foreign_checkpoint_is_refused(finished, tmp_path, capsys):
     (cut := tmp_path / "cut.ckpt").write_bytes(
         (finished / "checkpoints/last.ckpt").read_bytes()[:999]
@@ -286,7 +302,7 @@ def test_play_scores_and_films_the_greedy_policy(finished, tmp_path, capsys):
     assert f"{steps[2].mean():.1f} steps per episode" in capsys.readouterr().out
     assert Image.open(tmp_path / "film.gif").size == (48, 32)
     with pytest.raises(SystemExit, match="2"):
-        main(["play", str(path), "--run=3"])
+        main(["play", str(finished), "--run=3"])  # A fit's folder stands for its checkpoint.
     assert "--run must be from 0 to 2" in capsys.readouterr().err
 
 

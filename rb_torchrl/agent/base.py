@@ -42,6 +42,8 @@ class AgentModule(LightningModule):
 
     def __init__(self, runs: int, arguments: dict[str, Any], owner: type) -> None:
         super().__init__()
+        maker = 'a task\'s class or a partial, such as partial(GymTask, id="CartPole-v1")'
+        checks.require(callable(arguments["env"]), "env", arguments["env"], maker)
         self.automatic_optimization = False
         self.runs, self.tally = runs, Tally(runs)
         # Not `hparams`: LightningCLI would let those override the command line on resuming.

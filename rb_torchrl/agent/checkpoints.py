@@ -64,6 +64,19 @@ def check_checkpoint(
     require(most <= budget(episodes), "trainer.max_epochs", episodes, enough)
 
 
+def changed_settings(checkpoint: Mapping[str, Any], module: "AgentModule") -> dict[str, str]:
+    """The options in which `module` differs from the one that was saved, and how."""
+    if (kind := kind_of(checkpoint)) != module.KIND:
+        return {"module": f"from {kind} to {module.KIND}"}
+    saved = checkpoint["rb_torchrl"].get("recipe", {}).get("arguments", {})  # None in format 1.
+    before = dict(recipes.flattened(saved, "model."))
+    return {
+        name: f"from {before[name]} to {value}"
+        for name, value in recipes.flattened(module.recipe["arguments"], "model.")
+        if before.get(name, value) != value
+    }
+
+
 def saved_arguments(
     checkpoint: Mapping[str, Any],
     source: Source,

@@ -11,7 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveCon
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from rb_torchrl.agent.base import AgentModule
-from rb_torchrl.agent.checkpoints import check_checkpoint, read_checkpoint
+from rb_torchrl.agent.checkpoints import changed_settings, check_checkpoint, read_checkpoint
 from rb_torchrl.agent.checks import check_trainer
 from rb_torchrl.agent.config import (
     Parser,
@@ -82,14 +82,30 @@ def fit(argv: list[str]) -> None:
             )
             check_trainer(cli.trainer, cli.model.TAKES_MAX_STEPS)
             if cli.config.ckpt_path is not None:
-                checkpoint = read_checkpoint(cli.config.ckpt_path, mapped=True)
-                check_checkpoint(checkpoint, cli.model, cli.trainer.max_epochs)
+                _check_resuming(cli, arguments)
             cli.trainer.fit(cli.model, ckpt_path=cli.config.ckpt_path, weights_only=True)
         except MisconfigurationException as error:
             raise ValueError(str(error)) from error
         except SIGTERMException:  # whose exit status would be 0
             sys.exit(128 + signal.SIGTERM)
     _summarise(cli.model, log_folder(cli.trainer))
+
+
+def _check_resuming(cli: FitCLI, arguments: list[str]) -> None:
+    """Settings never come from the checkpoint, so none may differ from its own unnoticed."""
+    checkpoint = read_checkpoint(cli.config.ckpt_path, mapped=True)
+    changed = changed_settings(checkpoint, cli.model)
+    flags = [argument.partition("=")[0].replace(".init_args", "") for argument in arguments]
+    given = tuple(f"{flag}." for flag in flags)
+    unasked = [name for name in changed if not f"--{name}.".startswith(given)]
+    if unasked and "--config" not in flags:
+        raise ValueError(
+            f"without a config, {unasked[0]} would change {changed[unasked[0]]} on resuming. Give "
+            f"that fit's settings: --config {Path(cli.config.ckpt_path).parent.parent}/config.yaml"
+        )
+    check_checkpoint(checkpoint, cli.model, cli.trainer.max_epochs)
+    for name, change in changed.items():
+        print(f"On resuming, {name} changes {change}", file=sys.stderr)
 
 
 def _with_config_paths(argv: list[str]) -> list[str]:

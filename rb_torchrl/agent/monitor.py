@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 from io import BytesIO
 from statistics import fmean
@@ -18,6 +17,7 @@ from torch.utils.tensorboard.summary import hparams, text
 
 from rb_torchrl.agent.age_chart import AgeChart
 from rb_torchrl.agent.episodes import Episode
+from rb_torchrl.agent.recipes import flattened
 from rb_torchrl.replay.change.watcher import Change
 from rb_torchrl.replay.samplers.base import BaseSampler
 
@@ -167,7 +167,7 @@ def _settings(module: Any) -> dict[str, Any]:
     seeds = module.task.seeds
     for told_below in ("sampler", "seed"):
         arguments.pop(told_below, None)
-    settings = dict(_flattened(arguments))
+    settings = dict(flattened(arguments))
     settings |= {name: getattr(sampler, name) for name in getattr(sampler, "SETTINGS", ())}
     settings |= {"env": type(module.task.env).__name__, "sampler": type(sampler).__name__}
     settings |= {"runs": module.runs, "seeds": str(seeds[0]) + ", ..." * (len(seeds) > 1)}
@@ -175,12 +175,3 @@ def _settings(module: Any) -> dict[str, Any]:
         name: value if isinstance(value, int | float) else str(value)
         for name, value in settings.items()
     }
-
-
-def _flattened(options: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in options.items():
-        if isinstance(value, dict) and "class_path" in value:
-            yield prefix + name, value["class_path"].rpartition(".")[2]
-            yield from _flattened(value.get("init_args", {}), f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

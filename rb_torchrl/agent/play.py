@@ -51,7 +51,7 @@ def play(argv: list[str]) -> None:
     parser = ArgumentParser(
         "rb-torchrl play", description="Score a checkpoint's greedy policy, and film it."
     )
-    parser.add_argument("checkpoint", type=Path, help="such as .../checkpoints/last.ckpt")
+    parser.add_argument("checkpoint", type=Path, help="a checkpoint, or the folder of a fit")
     parser.add_argument("--episodes", type=int, default=10, help="how many (default: 10)")
     parser.add_argument("--run", type=int, default=0, help="the run of a population (default: 0)")
     parser.add_argument("--seed", type=int, default=0, help="decides the episodes (default: 0)")
@@ -67,6 +67,7 @@ def play(argv: list[str]) -> None:
     )
     arguments = parser.parse_args(argv)
     path, run = arguments.checkpoint, arguments.run
+    path = path / "checkpoints" / "last.ckpt" if path.is_dir() else path
     require(arguments.seed >= 0, "--seed", arguments.seed, "a whole number from 0 up")
 
     with quiet_lightning():

@@ -8,7 +8,7 @@ never taken for a name, which is why the parser of configs is not used here.
 import inspect
 import sys
 import sysconfig
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -90,6 +90,16 @@ def _path_of(value: Any) -> str:
     if not (inspect.isclass(value) or inspect.isfunction(value)) or "<" in value.__qualname__:
         raise TypeError("an instance, a lambda or a local class")
     return f"{value.__module__}.{value.__qualname__}"
+
+
+def flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A recipe's arguments by names such as "sampler.tau". A class is given by its bare name."""
+    for name, value in options.items():
+        if isinstance(value, dict) and "class_path" in value:
+            yield prefix + name, value["class_path"].rpartition(".")[2]
+            yield from flattened(value.get("init_args", {}), f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def rebuild(saved: Any, trusted: Collection[str]) -> Any:

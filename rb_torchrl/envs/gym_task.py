@@ -44,6 +44,8 @@ class GymTask(ConfigurableEnv):
         options: dict[str, Any] | None = None,
         wrappers: list[Wrap] | None = None,
     ) -> None:
+        if isinstance(batch_size, str):
+            raise ValueError(f"batch_size comes first; give the task as id={batch_size!r}")
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
         if max_episode_steps is not None and max_episode_steps < 1:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torchrl.envs import check_env_specs
 
+from rb_torchrl import SarsaModule
 from rb_torchrl.agent.config import load_config, train
 from rb_torchrl.cli import main
 from rb_torchrl.envs import GymTask, PermuteActions, RotateObservations
@@ -163,6 +164,13 @@ def test_a_task_that_cannot_work_is_refused_by_name(option, message, tmp_path, c
     with pytest.raises(SystemExit, match="2"):
         main(["fit", "--config=cartpole", f"--model.env.{option}", folder])
     assert message in capsys.readouterr().err
+
+
+def test_an_id_in_the_wrong_place_is_refused_with_the_right_one():
+    with pytest.raises(ValueError, match="id='CartPole-v1'"):
+        GymTask("CartPole-v1")
+    with pytest.raises(ValueError, match=r"env must be .*partial\(GymTask"):
+        SarsaModule("CartPole-v1")
 
 
 def test_without_gymnasium_the_message_says_how_to_get_it(monkeypatch, capsys):
