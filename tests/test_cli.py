@@ -105,7 +105,7 @@ def test_tensorboard_holds_the_episodes_diagnostics_and_pictures(finished):
             sum(pixels > 400 for pixels, _ in picture.getcolors(2**16)) > 4
         )  # Cells of each shade.
     assert b"epsilon_decay" in board.PluginTagToContent("hparams")["_hparams_/session_start_info"]
-    manual = (Path(__file__).parents[1] / "docs/tensorboard.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/plots.md").read_text()
     assert [tag for tag in board.Tags()["scalars"] if f"`{tag}`" not in manual] == []
 
 

@@ -49,7 +49,7 @@ def test_every_logged_scalar_reaches_the_callbacks(fit, make, tmp_path):
     board = EventAccumulator(module.trainer.log_dir).Reload()
     logged = {tag: board.Scalars(tag)[-1].value for tag in board.Tags()["scalars"]}
     assert logged == {tag: value.item() for tag, value in module.trainer.callback_metrics.items()}
-    manual = (Path(__file__).parents[2] / "docs/tensorboard.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/plots.md").read_text()
     assert [tag for tag in logged if f"`{tag}`" not in manual] == []
     steps = [event.value for event in board.Scalars("episode/steps")]
     with quiet_lightning():

@@ -251,7 +251,7 @@ class BaseSampler(WritePath):
         return self._by_slot("decay", partition)
 
     def stats(self, partition: int = 0) -> dict[str, float]:
-        """Numbers for any logger, in O(N). docs/method.md says what each one means."""
+        """Numbers for any logger, in O(N). docs/plots.md says what each one means."""
         with self.lock:
             chances, decay = self.column("probability", partition), self.column("decay", partition)
             ages = int(self.store.writes[partition]) - self.column("serial", partition)
