@@ -218,6 +218,13 @@ def test_rows_with_nothing_to_judge_by_warn_once():
     assert not sampler.decay().any()
 
 
+def test_transitions_as_tuples_warn_that_they_need_keys():
+    sampler = RecencyPrioritizedSampler(9000, 0.6, 0.4)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9000), sampler=sampler)
+    with pytest.warns(UserWarning, match="no keys. Store dicts"):
+        buffer.extend(tuple(odd_names().values()))
+
+
 def test_keys_of_any_name_can_be_given():
     sampler = RecencyPrioritizedSampler(9000, 0.6, 0.4, in_keys=["x", "u"], out_keys=["y"])
     written(odd_names(), sampler)

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import NestedKey
 
 from rb_torchrl.replay.change.interface import Transitions
@@ -20,11 +21,16 @@ def roles_in(
     """The roles in a storage's first row, with a warning if there is nothing to judge by."""
     row = storage.get((0,) * storage.ndim if storage.ndim > 1 else 0)
     roles = find_roles(row, in_keys, out_keys)
-    if not roles.can_be_judged and reading.is_nested(row):
+    if not roles.can_be_judged and not torch.is_tensor(row):  # A lone tensor is no transition.
+        advice = (
+            "Name the state and the action with in_keys=, and the reward and the next state with "
+            "out_keys=."
+            if reading.is_nested(row)
+            else 'Store dicts or TensorDicts, with "observation", "action" and "next".'
+        )
         warnings.warn(
             'tau="auto" cannot look for changes, so this is plain prioritized replay: the rows '
-            f"have {reading.describe_keys(row)}. Name the state and the action with in_keys=, and "
-            "the reward and the next state with out_keys=.",
+            f"have {reading.describe_keys(row)}. {advice}",
             stacklevel=2,
         )
     return roles
