@@ -19,7 +19,7 @@ wheel: .venv/.installed
 
 bench: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.replay_speed
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.replay_doors
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.interface_speed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.slice_speed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fit_speed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.study_speed

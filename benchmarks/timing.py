@@ -8,7 +8,7 @@ import torch
 ROUNDS, ROUND_SECONDS = 9, 0.04
 
 
-def compare(*calls, cuda=False):
+def compare(*calls, cuda=False, rounds=ROUNDS):
     """Each call's median time in microseconds, over rounds in which the calls take turns.
 
     On the CPU this is processor time, so that another program's share of the core is left out.
@@ -29,8 +29,8 @@ def compare(*calls, cuda=False):
     for call in calls:
         timed(call, 2)
     repeats = [max(1, round(ROUND_SECONDS / timed(call, 2))) for call in calls]
-    rounds = [[timed(*pair) for pair in zip(calls, repeats, strict=True)] for _ in range(ROUNDS)]
-    return [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
+    turns = [[timed(*pair) for pair in zip(calls, repeats, strict=True)] for _ in range(rounds)]
+    return [1e6 * statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def heading(title, *columns):

@@ -97,7 +97,7 @@ def _plan(similarity: str, fields: tuple[tuple[Any, torch.Size, torch.dtype], ..
         spec["stop"] = sum(map(len, tables))
         spec["start"] = spec["stop"] - len(columns)
         features_of[side] += min(len(columns), WIDTH)
-    return specs, np.concatenate(tables).astype(np.uint64)
+    return specs, np.concatenate(tables or [np.zeros((0, 2))]).astype(np.uint64)
 
 
 def describe(rows: Rows, similarity: str) -> tuple[tuple[np.ndarray, ...], list[Tensor]]:
@@ -113,7 +113,7 @@ def describe(rows: Rows, similarity: str) -> tuple[tuple[np.ndarray, ...], list[
             flat = values.flatten(0, lead - 1) if lead else values[None]
             copies.append(flat[rows.index].to("cpu", _readable(dtype)).contiguous())
             places += copies[-1].data_ptr(), 0
-    return (*_plan(similarity, tuple(signature)), np.array(places), rows.index), copies
+    return (*_plan(similarity, tuple(signature)), np.array(places, I8), rows.index), copies
 
 
 @inlined

@@ -19,6 +19,7 @@ from rb_torchrl.replay.concurrency.interrupts import uninterrupted, whole
 from rb_torchrl.replay.eviction import Redundancy
 from rb_torchrl.replay.inputs import PerRun
 from rb_torchrl.replay.rows import cosine, reading
+from rb_torchrl.replay.rows.cosine_cpu import Cosine
 from rb_torchrl.replay.rows.groups import Checked, Groups, Similarity
 from rb_torchrl.replay.rows.roles import Roles
 from rb_torchrl.replay.rows.transitions import TransitionReader, roles_in
@@ -27,6 +28,7 @@ from rb_torchrl.replay.saving import sampler_state
 from rb_torchrl.replay.stores.base import RULE, WeightStore
 from rb_torchrl.replay.stores.dense import DenseStore
 from rb_torchrl.replay.stores.grouped import GroupedStore
+from rb_torchrl.replay.stores.overlapping import OverlappingStore
 
 
 class RecencyPrioritizedSampler(BaseSampler):
@@ -112,7 +114,7 @@ class RecencyPrioritizedSampler(BaseSampler):
         if rule["auto"][0] or device.type != "cpu":
             return super().new_store(capacity, rule, device)
         if self.similarity == "cosine":
-            return DenseStore(capacity, rule, self.max_within_buffer, device)
+            return OverlappingStore(capacity, rule, self.max_within_buffer)
         return GroupedStore(capacity, rule, self.max_within_buffer)
 
     @property
@@ -172,7 +174,9 @@ class RecencyPrioritizedSampler(BaseSampler):
         return Decays(self.store)
 
     def _overlap(self, storage: Storage) -> tuple[Any, ...]:
-        """The extra argument by which the dense store counts draws under "cosine"."""
+        """The extra argument by which a store counts draws under "cosine"."""
+        if isinstance(self.store, OverlappingStore):
+            return (Cosine(storage, self.groups.select),)
         if self.similarity != "cosine" or not isinstance(self.store, DenseStore):
             return ()
         return (partial(cosine.overlap, storage, self.groups.select),)

@@ -39,13 +39,13 @@ def _is_barred(own: np.ndarray, head: np.record, at: int) -> bool:
 
 
 @inlined
-def _weight(row: np.record, head: np.record) -> float:
+def weight_of(row: np.record, head: np.record) -> float:
     # The decay and the scale may both be huge, so they cancel before the priority is added.
     return np.exp(max(row.log_priority - (row.decay + head.scale), head.log_floor - head.scale))
 
 
 @routine
-def _add_up(own: np.ndarray, rows: Span, count: int) -> None:
+def add_up(own: np.ndarray, rows: Span, count: int) -> None:
     """Recompute the sums above some rows of one partition."""
     head, sums = span_of(own, HEADS, HEAD)[0], span_of(own, SUMS, F8)
     for level in range(head.depth):
@@ -69,8 +69,8 @@ def _rescale(own: np.ndarray) -> None:
         if not _is_barred(own, head, row):
             head.scale = max(head.scale, rows[row].log_priority - rows[row].decay)
     for row in range(filled):
-        sums[row] = 0.0 if _is_barred(own, head, row) else _weight(rows[row], head)
-    _add_up(own, span(0, 0, I8), len(sums))
+        sums[row] = 0.0 if _is_barred(own, head, row) else weight_of(rows[row], head)
+    add_up(own, span(0, 0, I8), len(sums))
 
 
 @kernel
@@ -89,14 +89,14 @@ def _write(places: np.ndarray, serials: np.ndarray, slots: np.ndarray) -> None:
                 break
             row = rows[at]
             row.priority, row.log_priority, row.decay, row.count = head.largest, log_priority, 0, 0
-            weight = weight if count else _weight(row, head)
+            weight = weight if count else weight_of(row, head)
             sums[at] = 0.0 if _is_barred(own, head, at) else weight
             serials[slots[start]] = count_write(tally, at)
             if not count or at >> 3 != changed[count - 1] >> 3:
                 changed[count] = at
                 count += 1
             start += 1
-        _add_up(own, span(changed.ctypes.data, 0, I8), count)
+        add_up(own, span(changed.ctypes.data, 0, I8), count)
 
 
 @kernel
@@ -125,11 +125,11 @@ def _update(places: np.ndarray, size: int, slots_at: int, priorities_at: int, si
                 row = rows[at]
                 row.priority = priority_at(priorities_at, single, start)
                 row.log_priority = rule.alpha * np.log(row.priority + eps)
-                sums[at] = 0.0 if _is_barred(own, head, at) else _weight(row, head)
+                sums[at] = 0.0 if _is_barred(own, head, at) else weight_of(row, head)
                 changed[count] = at
                 head.largest, count = max(head.largest, row.priority), count + 1
             start += 1
-        _add_up(own, span(changed.ctypes.data, 0, I8), count)
+        add_up(own, span(changed.ctypes.data, 0, I8), count)
     return -1
 
 
