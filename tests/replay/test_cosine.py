@@ -47,7 +47,7 @@ class Twins:
         floor = np.log(self.sampler.min_weight) if self.sampler.min_weight else -np.inf
         weights = np.maximum(np.log(self.priority) - self.decay, floor)
         uniforms = torch.rand(count, dtype=torch.float64, generator=self.numbers)
-        drawn = softmax(weights).cumsum().searchsorted(uniforms)
+        drawn = softmax(weights).cumsum().searchsorted(uniforms.numpy())
         assert self.buffer.sample(count)["index"].tolist() == drawn.tolist()
         cosines = (1 - cdist(self.state[drawn], self.state, "cosine")).clip(0)
         added = (cosines * (self.action[drawn, None] == self.action)).sum(0)
@@ -97,6 +97,12 @@ def mark_a_change(twins):
     twins.decay += np.log(4 * len(twins.decay))
 
 
+def restore_an_old_row(twins):
+    slot = twins.decay.argmax(keepdims=True)
+    twins.sampler.store.set_decay(slot, np.zeros(1))
+    twins.decay[slot] = 0
+
+
 def copy_it(twins):
     twins.check(copy.deepcopy(twins.sampler))
 
@@ -122,6 +128,7 @@ def share_it(twins):
         change_tau,
         change_the_floor,
         mark_a_change,
+        restore_an_old_row,
         copy_it,
         go_back_to_a_save,
         share_it,

@@ -77,8 +77,7 @@ def test_none_and_a_callable(make_sampler):
 
 
 def test_cosine_is_clamped_and_multiplied_over_keys(make_sampler, monkeypatch):
-    for block in ("CPU_BLOCK", "DEVICE_BLOCK"):
-        monkeypatch.setattr(f"rb_torchrl.replay.rows.cosine.{block}", 150)
+    monkeypatch.setattr("rb_torchrl.replay.rows.cosine.BLOCK", 150)
     rng = np.random.default_rng(0)
     state, goal, action = (
         rng.normal(size=(50, 4)),

@@ -1,4 +1,4 @@
-"""The paper's general similarity, computed from the stored rows a block at a time."""
+"""The cosine similarity in torch, for weights on a GPU: a block of stored rows at a time."""
 
 from functools import reduce
 from typing import Any
@@ -12,8 +12,8 @@ from rb_torchrl.replay import private
 from rb_torchrl.replay.rows.reading import Select, stored
 from rb_torchrl.replay.stores.dense import matches
 
-# The most numbers in one temporary. A CPU wants it in its cache, and a GPU wants few launches.
-CPU_BLOCK, DEVICE_BLOCK = 2**18, 2**22
+# The most numbers in one temporary: many, since a GPU wants few launches.
+BLOCK = 2**22
 
 
 def _float_fields(storage: Any, span: slice, select: Select) -> list[Tensor]:
@@ -45,7 +45,7 @@ def overlap(storage: Any, select: Select, drawn: Tensor, span: slice, keys: Tens
     drawn_directions = [_directions(v[drawn.to(v.device)], keys.device) for v in floats]
     sums = torch.empty_like(keys, dtype=torch.float64)
     width = max(max(directions.shape) for directions in drawn_directions)
-    step = max(1, (CPU_BLOCK if keys.is_cpu else DEVICE_BLOCK) // width)
+    step = max(1, BLOCK // width)
     for start in range(0, len(keys), step):
         block = slice(start, start + step)
         cosines = (
