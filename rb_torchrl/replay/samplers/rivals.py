@@ -17,7 +17,7 @@ from rb_torchrl.replay.concurrency.interrupts import whole
 from rb_torchrl.replay.concurrency.shared_arrays import Shareable
 from rb_torchrl.replay.inputs import LARGEST_CAPACITY, PerRun
 from rb_torchrl.replay.samplers.base import BaseSampler, Setting
-from rb_torchrl.replay.stores.base import NEVER
+from rb_torchrl.replay.stores.by_age import weigh_by_age
 from rb_torchrl.replay.stores.flat import FlatStore
 
 # The least and the most that each setting may be. The others may be anything from 0 up.
@@ -90,34 +90,23 @@ class UniformSampler(Rival):
     def __init__(self, max_capacity: int, window: PerRun = LARGEST_CAPACITY) -> None:
         super().__init__(max_capacity, {"window": window})
 
-    def log_growth(self, partitions: np.ndarray | int) -> Any:
-        """By how much, in logs, a row outweighs the one that was written just before it."""
-        return 0.0
+    def log_growths(self) -> np.ndarray:
+        """By how much, in logs, a row of each run outweighs the one written just before it."""
+        return np.zeros(self.store.partitions.count)
+
+    def _weigh_by_age(self, slots: np.ndarray) -> bool:
+        store = self.store
+        return weigh_by_age(store.places, store.serial, slots, self.own.window, self.log_growths())
 
     def weigh(self, slots: np.ndarray) -> None:
-        # Rather than fade all older rows at each write, give each new row a lower decay.
-        store, owners = self.store, self.store.partitions.of(slots)
-        serials, window = store.serial[slots], self.own.window[owners].round()
-        inside = (store.writes[owners] - serials < window) | (window >= store.capacity)
-        store.set_decay(slots, np.where(inside, -self.log_growth(owners) * serials, NEVER))
+        self._weigh_by_age(slots)
 
     @whole
     def commit(self, storage: Storage, slots: np.ndarray, prepared: None) -> None:
-        store, partitions = self.store, self.store.partitions
-        store.write(slots, None)
-        owners = partitions.of(slots)
-        window = self.own.window[owners].round().astype(np.int64)
-        # Each new row pushes out the one that was written a window before it.
-        pushes = (window < store.capacity) & (store.serial[slots] > window)
-        if pushes.any():
-            owners, window, new = owners[pushes], window[pushes], slots[pushes]
-            pushed = partitions.slots(
-                owners, (partitions.rows(new) - window) % store.filled[owners]
-            )
-            if (store.serial[pushed] != store.serial[new] - window).any():  # Not written in turn.
-                pushed = np.concatenate([store.slots(owner) for owner in np.unique(owners)])
-            slots = np.concatenate([slots, pushed])
-        self.weigh(slots)
+        self.store.write(slots, None)
+        if not self._weigh_by_age(slots):  # The rows that left the window could be anywhere.
+            for partition, _ in self.store.partitions.split(slots):
+                self.weigh(self.store.slots(partition))
 
     def prioritise(self, slots: Tensor, priorities: Tensor, serials: Tensor | None) -> None:
         """Priorities play no part."""
@@ -125,7 +114,7 @@ class UniformSampler(Rival):
     def column(self, name: str, partition: int) -> Tensor:
         values = super().column(name, partition)
         if name == "decay":
-            values += self.log_growth(partition) * self.store.writes[partition]
+            values += self.log_growths()[partition] * self.store.writes[partition]
         return values
 
 
@@ -187,8 +176,8 @@ class GeometricSampler(UniformSampler):
         default = {"half_life": self.max_size / partitions / 10} if self._by_capacity else {}
         super().start(partitions, settings | default)
 
-    def log_growth(self, partitions: np.ndarray | int) -> Any:
-        half_life = self.own.half_life[partitions]
+    def log_growths(self) -> np.ndarray:
+        half_life = self.own.half_life
         # Below a hundredth of a row, only the newest row is drawn anyway.
         return (half_life > 0) * math.log(2) / np.maximum(half_life, 0.01)
 
