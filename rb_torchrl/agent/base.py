@@ -74,7 +74,8 @@ class AgentModule(LightningModule):
 
     def greedy(self) -> Act:
         """The greedy policy of all of the task's copies."""
-        return self.policy()
+        policy = self.policy()
+        return lambda current: policy(current.cpu())
 
     # Training
 

@@ -20,18 +20,19 @@ def play_episode(
     `watch` is told before each step which copies are still in that episode.
     """
     copies = env.batch_size.numel()
-    steps, returns = torch.zeros(2, copies, dtype=torch.float64)
-    playing, current = torch.ones(copies, dtype=torch.bool), env.reset()
+    steps, returns = np.zeros((2, copies))
+    playing, current = np.ones(copies, bool), env.reset()
     for _ in range(most_steps):
         if watch:
-            watch(playing)
-        stepped, current = env.step_and_maybe_reset(act(current.cpu()).to(env.device))
-        rewards, done = map(torch.from_numpy, outcome(env, stepped))
+            watch(torch.from_numpy(playing))
+        chosen = act(current) if env.device is None else act(current).to(env.device)
+        stepped, current = env.step_and_maybe_reset(chosen)
+        rewards, done = outcome(env, stepped)
         steps += playing
-        returns += rewards.where(playing, 0)
+        np.add(returns, rewards, out=returns, where=playing)
         if not (playing := playing & ~done).any():
             break
-    return steps, returns
+    return torch.from_numpy(steps), torch.from_numpy(returns)
 
 
 def outcome(env: EnvBase, stepped: TensorDictBase) -> tuple[np.ndarray, np.ndarray]:

@@ -200,9 +200,13 @@ class SarsaModule(AgentModule):
         return frozen_policy(network, [task.key])
 
     def greedy(self) -> Act:
+        task, device = self.task, self.device
+        values = self.learner.network.evaluator([part.detach() for part in self.learner.weights])
+
         def act(current: TensorDictBase) -> TensorDictBase:
-            values = self(current[self.task.key].unsqueeze(1).to(self.device))[:, 0]
-            return current.set("action", self.task.action_codes[to_numpy(values.argmax(1))])
+            stored = task.as_stored(current.get(task.key).unsqueeze(1).to(device))
+            best = to_numpy(values(stored))[:, 0].argmax(1)
+            return current.set("action", torch.from_numpy(task.action_codes[best]))
 
         return act
 
