@@ -7,6 +7,7 @@ TorchRL's own buffer unless its line says otherwise. `study_speed.py` times swee
 """
 
 import argparse
+import itertools
 import logging
 import os
 import subprocess
@@ -95,11 +96,25 @@ def step(size, rows=vectors, uniform=False, **options):
         add_and_sample if uniform else cycle,
         pair(size, rows, uniform=uniform, **options),
     )
-    return compare(*(call(buffer, BATCH, rows(200)) for buffer in buffers))
+    return compare(*(call(buffer, BATCH, rows(200)) for buffer in buffers), rounds=5)
+
+
+def late_step(size, **options):
+    """The mean of 256 steps, after 1,024. Short rounds would miss the rare slow ones."""
+
+    def many(call):
+        return lambda: [call() for _ in range(256)]
+
+    calls = (many(cycle(buffer, BATCH, vectors(2000))) for buffer in pair(size, **options))
+    return [time / 256 for time in compare(*calls, rounds=3)]
 
 
 def extend(size, **options):
-    return compare(*(partial(buffer.extend, vectors(size)) for buffer in pair(300_000, **options)))
+    def call(buffer):
+        parts = itertools.cycle(vectors(30 * size).split(size))
+        return lambda: buffer.extend(next(parts))
+
+    return compare(*map(call, pair(300_000, **options)))
 
 
 def slices(size, buffer=TensorDictReplayBuffer):
@@ -215,8 +230,9 @@ TABLES = {
         "tau=0.03": (step, ROWS, {"tau": 0.03}),
         'tau=0.03, "exact"': (step, ROWS, {"tau": 0.03, "similarity": "exact"}),
         'tau=0.03, "none"': (step, ROWS, {"tau": 0.03, "similarity": "none"}),
-        'tau=0.03, "cosine"': (step, FEWER_ROWS, COSINE),
-        'tau=0.03, "cosine", RecencyReplayBuffer': (step, ROWS, COSINE | OWN),
+        'tau=0.03, "cosine", just filled': (step, FEWER_ROWS, COSINE),
+        'tau=0.03, "cosine", later': (late_step, (30_000, 200_000), COSINE),
+        'tau=0.03, "cosine", later, RecencyReplayBuffer': (late_step, FEWER_ROWS, COSINE | OWN),
         "tau=0.03, min_weight=0.1": (step, ROWS, {"tau": 0.03, "min_weight": 0.1}),
         "a similarity function": (step, ROWS, {"similarity": lambda rows: rows["action"]}),
         "RecencyWriter": (step, ROWS, {"writers": (None, RecencyWriter)}),
@@ -225,7 +241,7 @@ TABLES = {
         "LazyMemmapStorage": (step, ROWS, {"storage": LazyMemmapStorage}),
         "ListStorage": (step, FEWER_ROWS, {"storage": ListStorage}),
         "84 x 84 x 4 pixels": (step, (700, 5000), {"rows": pixels}),
-        "the same, RecencyReplayBuffer": (step, (700, 5000), {"rows": pixels} | OWN),
+        "pixels, RecencyReplayBuffer": (step, (700, 5000), {"rows": pixels} | OWN),
         "CuriousSampler": (step, ROWS, {"rival": rivals.CuriousSampler}),
     },
     ("A step, against RandomSampler", "rows"): {
