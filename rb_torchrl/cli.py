@@ -28,6 +28,8 @@ def main(argv: list[str] | None = None) -> None:
         getattr(import_module(COMMANDS[name][0]), name)(argv[1:])
     except (ValueError, OSError) as error:
         parser.exit(2, f"rb-torchrl {name}: error: {error}\n")
+    except MemoryError as error:
+        parser.exit(2, f"rb-torchrl {name}: error: out of memory. {error}\n")
     except KeyboardInterrupt:
         parser.exit(130, f"rb-torchrl {name}: interrupted\n")
 

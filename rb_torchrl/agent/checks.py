@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rb_torchrl.limits import MOST_RUNS
 from rb_torchrl.replay.inputs import PerRun
 
 SEEDS_PER_GLOBAL_SEED = 2**20
@@ -23,7 +24,7 @@ def require_counts(**values: int | None) -> None:
 
 def run_seeds(runs: int, seeds: Sequence[int] | None) -> list[int]:
     """`seeds` if given. Otherwise a range that depends on torch's seed and meets no other's."""
-    require(1 <= runs <= SEEDS_PER_GLOBAL_SEED, "runs", runs, f"from 1 to {SEEDS_PER_GLOBAL_SEED}")
+    require(1 <= runs <= MOST_RUNS, "runs", runs, f"from 1 to {MOST_RUNS:,}")
     if seeds is None:
         first = torch.initial_seed() % 2**32 * SEEDS_PER_GLOBAL_SEED
         return list(range(first, first + runs))

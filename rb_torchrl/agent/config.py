@@ -23,9 +23,10 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from rb_torchrl.agent.base import AgentModule
 from rb_torchrl.agent.checks import require
-from rb_torchrl.agent.layering import check_order, module_named
+from rb_torchrl.agent.layering import check_order, find_own_classes, module_named
 from rb_torchrl.agent.off_policy.module import OffPolicyModule
 from rb_torchrl.agent.sarsa.module import SarsaModule
+from rb_torchrl.own_code import WHERE
 from rb_torchrl.shipped import find_config
 
 MODULES: dict[str, type[AgentModule]] = {m.KIND: m for m in (SarsaModule, OffPolicyModule)}
@@ -62,8 +63,9 @@ def module_class(kind: object) -> type[AgentModule]:
 
 
 def chosen_module(arguments: Sequence[str]) -> type[AgentModule]:
-    """The module that a command line trains, once its configs are known to be in order."""
+    """The module that a command line trains, once its configs are in order and can be imported."""
     check_order(arguments)
+    find_own_classes(arguments)
     return module_class(module_named(arguments) or SarsaModule.KIND)
 
 
@@ -164,7 +166,9 @@ def value_errors() -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
-        raise ValueError(re.sub(TYPE_DUMPS, "", str(error))) from error
+        message = re.sub(TYPE_DUMPS, "", str(error))
+        hint = f"\nIf the module is your own, {WHERE}" * ("No module named" in message)
+        raise ValueError(message + hint) from error
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def log_folder(trainer: Trainer) -> Path:
 
 
 class EpisodeFiles(Callback):
-    """Keeps `episodes.csv` up to date, and `diverged.csv` once a run has diverged."""
+    """Keeps `episodes.csv`, `scoring.csv` and, if a run diverges, `diverged.csv` up to date."""
 
     def __init__(self) -> None:
         self._written_at = time.monotonic()
@@ -55,9 +55,13 @@ class EpisodeFiles(Callback):
 
     def _write(self, trainer: Trainer, module: Any) -> None:
         folder = log_folder(trainer)
+        scoring = [(run, module.task.scored_by) for run in range(module.runs)]
+        write_csv(folder / "scoring.csv", ("run", "scored_by"), scoring)
         write_csv(folder / "episodes.csv", ("run", "episode", "steps", "return"), module.episodes)
         if module.diverged:
             write_csv(folder / "diverged.csv", ("run", "episode"), sorted(module.diverged.items()))
+        else:  # An earlier fit may have used this folder.
+            (folder / "diverged.csv").unlink(missing_ok=True)
         self._written_at = time.monotonic()
 
 

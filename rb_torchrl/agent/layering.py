@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from rb_torchrl.own_code import find_modules
 from rb_torchrl.shipped import config_folder
 
 
@@ -30,6 +31,14 @@ def module_named(arguments: Sequence[str]) -> Any:
     """The last `module` that the arguments or their configs name, if any."""
     named = [layer.settings["module"] for layer in _layers(arguments) if "module" in layer.settings]
     return named[-1] if named else None
+
+
+def find_own_classes(arguments: Sequence[str]) -> None:
+    """Let the arguments name classes that lie beside any of their configs."""
+    layers = list(_layers(arguments))
+    folders = [layer.path.parent for layer in layers if layer.path and not layer.shipped]
+    for layer in layers:
+        find_modules(layer.settings, *([layer.path.parent] if layer.path else []), *folders)
 
 
 def check_order(arguments: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ from rb_torchrl.agent.checks import require
 from rb_torchrl.agent.config import module_class, quiet_lightning
 from rb_torchrl.agent.task import base_of, offers
 from rb_torchrl.atomic import replacing
+from rb_torchrl.own_code import find_modules
 
 MOST_FRAMES, LONGEST_SIDE = 300, 320
 # A short episode is slowed down, so that it lasts about this long.
@@ -70,9 +71,13 @@ def play(argv: list[str]) -> None:
     path = path / "checkpoints" / "last.ckpt" if path.is_dir() else path
     require(arguments.seed >= 0, "--seed", arguments.seed, "a whole number from 0 up")
 
+    find_modules([f"{name}." for name in arguments.trust])
     with quiet_lightning():
         owner = module_class(kind_of(read_checkpoint(path, mapped=True)))
-        module = owner.load_from_checkpoint(path, trusted=arguments.trust)
+        try:
+            module = owner.load_from_checkpoint(path, trusted=arguments.trust)
+        except ModuleNotFoundError as error:
+            raise ValueError(f"{error}; run this in its folder, or set PYTHONPATH") from None
         require(0 <= run < module.runs, "--run", run, f"from 0 to {module.runs - 1}")
         if run in module.diverged:
             raise ValueError(f"run {run} diverged in episode {module.diverged[run]}")

@@ -7,6 +7,8 @@ import numpy as np
 from tensordict import NestedKey, TensorDict
 from torchrl.envs import EnvBase, TransformedEnv
 
+from rb_torchrl.agent.checks import require
+
 
 def base_of(env: EnvBase) -> EnvBase:
     """The environment under any transforms."""
@@ -49,6 +51,9 @@ class Task:
 
     def __init__(self, env: EnvBase, seeds: Sequence[int]) -> None:
         self.env, self.seeds, self.restarts = env, seeds, 0
+        #: What counts as better: more "return", unless the environment's class says fewer "steps".
+        self.scored_by = metric = getattr(type(base_of(env)), "scored_by", "return")
+        require(metric in ("steps", "return"), "env.scored_by", metric, '"steps" or "return"')
         seed_env(env, seeds)
         self.restart()
 

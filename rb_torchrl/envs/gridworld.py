@@ -61,6 +61,8 @@ class GridWorld(ConfigurableEnv):
     """
 
     batch_locked = True
+    #: Every goal pays the same, so a report ranks runs by how few steps they take.
+    scored_by = "steps"
     #: The change of (row, column) that each action makes: up, down, left, right.
     moves: tuple[tuple[int, int], ...] = ((-1, 0), (1, 0), (0, -1), (0, 1))
 

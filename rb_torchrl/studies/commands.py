@@ -22,14 +22,10 @@ def sweep(argv: list[str]) -> None:
     _add_worker_options(parser)
     arguments = parser.parse_args(argv)
     out = arguments.out or Path("logs", Path(arguments.file).stem)
-    runs = (episodes := _run(arguments.file, out, arguments)).drop_duplicates("run")
-
-    from rb_torchrl.studies.statistics import fitting_metric
-
-    option = " --metric return" * (fitting_metric(episodes) == "return")
+    runs = _run(arguments.file, out, arguments).drop_duplicates("run")
     print(
         f"{len(runs)} runs, of which {runs['diverged'].sum()} diverged. "
-        f"For tables and plots: rb-torchrl report {out}{option}"
+        f"For tables and plots: rb-torchrl report {_quoted(out)}"
     )
 
 
@@ -64,7 +60,8 @@ def report(argv: list[str]) -> None:
     parser.add_argument(
         "--metric",
         choices=("steps", "return"),
-        help="steps per episode, where fewer is better (the default), or return, where more is",
+        help="steps per episode, where fewer is better, or return, where more is "
+        "(default: what each run recorded for its task)",
     )
     parser.add_argument(
         "--change",
@@ -92,14 +89,11 @@ def report(argv: list[str]) -> None:
 
     from rb_torchrl.studies.report import write_report
     from rb_torchrl.studies.results import load_results
-    from rb_torchrl.studies.statistics import fitting_metric
 
     first = arguments.paths[0]
     out = arguments.out or (first.parent if first.is_file() else first) / "report"
     episodes = load_results(*arguments.paths)
-    if arguments.metric is None and fitting_metric(episodes) != "steps":
-        print("Fewer steps count as better here; you may want --metric return", file=sys.stderr)
-    options = arguments.metric or "steps", arguments.change, arguments.diverged_as, arguments.top
+    options = arguments.metric, arguments.change, arguments.diverged_as, arguments.top
     print(write_report(episodes, out, *options))
     print(f"Tables and plots are in {out}")
 
@@ -121,13 +115,11 @@ def _add_worker_options(parser: ArgumentParser) -> None:
 
 def _run(name: str, out: Path, arguments: Namespace) -> "pd.DataFrame":
     from rb_torchrl.shipped import find_sweep
-    from rb_torchrl.studies.sweep_file import read_sweep
-
-    trials = read_sweep(find_sweep(name))  # A mistake in it is told before torch is loaded.
-
     from rb_torchrl.studies.sweep import run_sweep
+    from rb_torchrl.studies.sweep_file import read_sweep
     from rb_torchrl.studies.workers import local_workers, ray_workers
 
+    trials = read_sweep(find_sweep(name))
     workers = (
         partial(local_workers, arguments.workers)
         if arguments.ray is None
@@ -140,6 +132,10 @@ def _run(name: str, out: Path, arguments: Namespace) -> "pd.DataFrame":
     except KeyboardInterrupt:
         print(f"Finished runs are kept in {out}; the same command continues", file=sys.stderr)
         raise
+
+
+def _quoted(path: Path) -> str:
+    return f'"{path}"' if " " in str(path) else str(path)
 
 
 def _count(text: str) -> int:

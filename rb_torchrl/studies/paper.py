@@ -54,7 +54,7 @@ def write_paper(episodes: pd.DataFrame, out: Path) -> str:
     """
     folder = config_folder() / "paper"
     published = read_csv(folder / "published.csv", PHASES).set_index(["task", "agent"])
-    by_step_size = read_csv(folder / "runs" / "step_sizes.csv", ["overall"])
+    by_step_size = read_csv(folder / "step_sizes.csv", ["overall"])
     by_step_size = by_step_size.assign(**{flag: by_step_size[flag] == "True" for flag in FLAGS})
     step_sizes = summarise(by_step_size)
 

@@ -1,4 +1,7 @@
-"""From trials to runs, and from runs to the populations that train them."""
+"""From trials to runs, and from runs to the populations that train them.
+
+Only `resolve` loads torch, so the process that leaves it to a worker starts quickly.
+"""
 
 import copy
 import hashlib
@@ -8,14 +11,20 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, get_args
 
-from rb_torchrl.agent import SarsaModule
-from rb_torchrl.agent.config import load_config
+from tqdm import tqdm
+
+from rb_torchrl.limits import SLOT_BYTES
+from rb_torchrl.own_code import find_modules
+from rb_torchrl.shipped import find_config
 from rb_torchrl.studies.results import MODEL_PER_RUN, SEEDING
 from rb_torchrl.studies.sweep_file import Trial
+
+DEFAULT_MODULE = "sarsa"
 
 
 @dataclass(frozen=True)
@@ -28,8 +37,9 @@ class Run:
     own: dict[str, float]
     episodes: int
     trains_alone: bool = False  #: whether its module has no populations
+    capacity: int = 1
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Equal for two runs only if they must give the same result."""
         identity = json.dumps(
@@ -54,7 +64,8 @@ class Population:
         return self._config(), [run.key for run in self.runs], self.runs[0].trial.step_limit
 
     def _config(self) -> dict[str, Any]:
-        config = json.loads(self.runs[0].shared)
+        config, trial = json.loads(self.runs[0].shared), self.runs[0].trial
+        config["folders"] = list(map(str, _folders(trial.folder, trial.configs)))
         if self.runs[0].trains_alone:
             config["model"]["seed"] = self.runs[0].seed
             return config
@@ -66,6 +77,7 @@ class Population:
 
 def resolve(trials: Iterable[Trial]) -> list[Run]:
     """Every trial's runs. A config that cannot be read fails here, before any work is done."""
+    from rb_torchrl.agent.config import load_config
 
     @cache  # parsing is slow, and most trials differ only in numbers that need none
     def parsed(configs: tuple[str, ...], overrides: str) -> dict[str, Any]:
@@ -75,9 +87,10 @@ def resolve(trials: Iterable[Trial]) -> list[Run]:
             cause = str(error).replace("unrecognized arguments: --", "there is no setting ")
             raise ValueError(f"{' + '.join(configs)} with {overrides}: {cause}") from None
 
-    runs = []
-    for trial in trials:
+    runs, folders_of = [], cache(_folders)
+    for trial in tqdm(trials, "Reading configs", delay=5, leave=False, disable=None):
         settings = trial.fixed | trial.searched
+        find_modules(settings, *(folders := folders_of(trial.folder, trial.configs)))
         others = {k: v for k, v in settings.items() if not (_is_number(v) and _may_vary(k))}
         names = _per_run(parsed(trial.configs, json.dumps(others, default=str)))
         numbers = {k: v for k, v in settings.items() if k not in others and _name(k) in names}
@@ -90,18 +103,23 @@ def resolve(trials: Iterable[Trial]) -> list[Run]:
             for name in names
             if _is_number(_holder(config, name).get(name))
         }
-        shared, episodes = json.dumps(config, sort_keys=True), config["trainer"]["max_epochs"]
-        runs += [
-            Run(trial, seed, shared, own, episodes, "module" in config) for seed in trial.seeds
-        ]
+        # An edit of the user's own classes makes new runs, as an edit of their settings does.
+        if files := find_modules(config["model"], *folders):
+            config["code"] = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+        rest = config["trainer"]["max_epochs"], "module" in config, config["model"]["capacity"]
+        shared = json.dumps(config, sort_keys=True)
+        runs += [Run(trial, seed, shared, own, *rest) for seed in trial.seeds]
     return runs
 
 
-def pack(runs: Iterable[Run], workers: int, size: int) -> list[Population]:
+def pack(
+    runs: Iterable[Run], workers: int, size: int, memory: float = math.inf
+) -> list[Population]:
     """Few populations of at most `size` runs, yet enough for all `workers`; the dearest first.
 
     A population pays a fixed price for every step of its longest run. So runs of like step size,
-    and hence like length, stay together, unless that would leave a worker idle.
+    and hence like length, stay together, unless that would leave a worker idle. The workers'
+    buffers get at most half of `memory`, since their observations are not counted.
     """
     alike = defaultdict(list)
     for run in {run.key: run for run in runs}.values():
@@ -109,7 +127,8 @@ def pack(runs: Iterable[Run], workers: int, size: int) -> list[Population]:
     populations = []
     for group in alike.values():
         group.sort(key=lambda run: run.own.get("lr", 0.0))
-        most = 1 if group[0].trains_alone else size
+        fitting = memory / 2 / workers / max(group[0].capacity * SLOT_BYTES, 1)
+        most = 1 if group[0].trains_alone else max(1, int(min(size, fitting)))
         length = math.ceil(len(group) / math.ceil(len(group) / most))
         populations += [Population(group[n : n + length]) for n in range(0, len(group), length)]
     share = sum(population.cost for population in populations) / workers
@@ -122,6 +141,11 @@ def pack(runs: Iterable[Run], workers: int, size: int) -> list[Population]:
     return sorted(dealt, key=lambda population: -population.cost)
 
 
+def _folders(folder: Path, configs: tuple[str, ...]) -> list[Path]:
+    """Where the user's own classes may be: beside the sweep file, or beside a config."""
+    return [folder.resolve(), *(find_config(name).resolve().parent for name in configs)]
+
+
 def _what_counts(config: dict[str, Any]) -> dict[str, Any]:
     """A copy of the parts of a config that a run's result depends on."""
     trainer = {name: config["trainer"][name] for name in ("max_epochs", "accelerator", "devices")}
@@ -129,7 +153,7 @@ def _what_counts(config: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"trainer.max_epochs is {trainer['max_epochs']}; a sweep needs 1 or more")
     model = {key: value for key, value in config["model"].items() if key not in SEEDING}
     # The default module goes unnamed, so that the keys of finished runs stay as they were.
-    module = {"module": config["module"]} if config["module"] != SarsaModule.KIND else {}
+    module = {"module": config["module"]} if config["module"] != DEFAULT_MODULE else {}
     return module | {"trainer": trainer, "model": copy.deepcopy(model)}
 
 
@@ -143,7 +167,7 @@ def _name(key: str) -> str:
 
 def _per_run(config: dict[str, Any]) -> list[str]:
     """The settings that may differ by run. Of the sampler's, their types say which."""
-    if config["module"] != SarsaModule.KIND:
+    if config["module"] != DEFAULT_MODULE:
         return []
     sampler = config["model"]["sampler"]
     if not isinstance(sampler, dict):

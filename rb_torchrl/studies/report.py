@@ -2,17 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from rb_torchrl.atomic import replacing
 from rb_torchrl.studies.figures import Panels, plot_curves, plot_sensitivity
-from rb_torchrl.studies.files import markdown, write_csv
-from rb_torchrl.studies.results import condition_columns, is_setting
+from rb_torchrl.studies.files import markdown, plain, write_csv
+from rb_torchrl.studies.results import LOWER_IS_BETTER, condition_columns, is_setting
 from rb_torchrl.studies.statistics import (
-    LOWER_IS_BETTER,
     best_rows,
+    by_metric,
     fill_unplayed,
     grouped,
     run_means,
@@ -20,55 +20,116 @@ from rb_torchrl.studies.statistics import (
 )
 
 MOST_LINES = 16
+# What one report writes and the next may not.
+OPTIONAL_FILES = ("best.csv", "curves-return.png", "sensitivity-*.png")
+
+
+class Section(NamedTuple):
+    """The runs that one metric scores."""
+
+    metric: str
+    episodes: pd.DataFrame
+    runs: pd.DataFrame
+    summary: pd.DataFrame
+    labels: list[str]
+    conditions: list[str]
+
+    def best(self, count: int = 1) -> pd.DataFrame:
+        return best_rows(self.summary, self.labels, self.metric, count)
+
+    @property
+    def searched(self) -> bool:
+        """Whether any cell has more than one setting."""
+        return len(self.best()) < (self.summary["phase"] == "overall").sum()
+
+    @property
+    def headline(self) -> str:
+        best = _matching(self.summary, self.best(), self.conditions)
+        return markdown(_readable(best, self.conditions))
+
+    @property
+    def title(self) -> str:
+        better = "lower" if LOWER_IS_BETTER[self.metric] else "higher"
+        return f"{self.metric.capitalize()} per episode: {better} is better"
 
 
 def write_report(
     episodes: pd.DataFrame,
     out: Path,
-    metric: str = "steps",
+    metric: str | None = None,
     change: int | None = None,
     diverged_as: float | None = None,
     top: int = 1,
 ) -> str:
-    """Write the report on `episodes` into `out`, and return the table of each cell's best."""
-    episodes = fill_unplayed(episodes, metric, diverged_as)
-    runs = run_means(episodes, metric, change)
-    summary = summarise(runs)
-    conditions = condition_columns(episodes)
-    settings = [name for name in conditions if is_setting(name)]
-    labels = [name for name in conditions if not is_setting(name)]
-    best = best_rows(summary, labels, metric)
+    """Write the report on `episodes` into `out`, and return the table of each cell's best.
 
+    Without a `metric`, each run is scored by its task's own.
+    """
     if out.is_file():
         raise ValueError(f"--out is {out}, which is a file; give a folder")
-    out.mkdir(parents=True, exist_ok=True)
-    write_csv(runs, out / "runs.csv")
-    write_csv(summary, out / "summary.csv")
-    headline = markdown(_readable(_matching(summary, best, conditions), conditions))
-    text = (
-        f"# {metric.capitalize()} per episode\n\n"
-        f"{'Lower' if LOWER_IS_BETTER[metric] else 'Higher'} is better. IQM is the interquartile "
-        "mean over runs, and brackets hold 95% bootstrap intervals. Stopped runs are included.\n\n"
-    )
-    if len(best) < (summary["phase"] == "overall").sum():
-        write_csv(best_rows(summary, labels, metric, top)[conditions], out / "best.csv")
-        text += (
-            "## Best settings\n\nThese were chosen on the runs that score them, which flatters "
-            f"them.\n\n{headline}\n## All settings\n\n"
-        )
-    with replacing(out / "summary.md") as scratch:
-        scratch.write_text(text + markdown(_readable(summary, conditions)), encoding="utf-8")
+    first, last = episodes["episode"].agg(["min", "max"])
+    if change is not None and not first <= change < last:
+        raise ValueError(f"--change is {change}; give an episode from {first} to {last - 1}")
+    parts = by_metric(episodes) if metric is None else {metric: episodes}
+    if diverged_as is not None and len(parts) > 1:
+        raise ValueError(f"--diverged-as is {diverged_as:g}; add --metric steps or --metric return")
+    sections = [_section(part, name, change, diverged_as) for name, part in parts.items()]
 
-    shown = _leaders(best, labels, metric)
-    curves = panels_of(_matching(episodes, shown, conditions), labels)
-    plot_curves(curves, metric, out / "curves.png", change)
-    for setting in settings:
+    if (out / "summary.md").exists():  # So the folder holds an earlier report.
+        for old in [path for pattern in OPTIONAL_FILES for path in out.glob(pattern)]:
+            old.unlink()
+    with replacing(out / "summary.md") as scratch:
+        scratch.write_text(_text(sections, episodes.attrs.get("notes", [])), encoding="utf-8")
+    write_csv(pd.concat(s.runs.assign(scored_by=s.metric) for s in sections), out / "runs.csv")
+    summary = pd.concat(s.summary.assign(scored_by=s.metric) for s in sections)
+    write_csv(summary, out / "summary.csv")
+    if any(section.searched for section in sections):
+        write_csv(pd.concat(s.best(top)[s.conditions] for s in sections), out / "best.csv")
+    for position, section in enumerate(sections):
+        _plot(section, out, f"-{section.metric}" * position, change)
+    return "\n".join(f"{section.title}\n\n{section.headline}" for section in sections)
+
+
+def _section(
+    episodes: pd.DataFrame, metric: str, change: int | None, diverged_as: float | None
+) -> Section:
+    conditions = condition_columns(episodes)
+    labels = [name for name in conditions if not is_setting(name)]
+    # Categories are grouped many times faster than text.
+    compact = episodes.astype(dict.fromkeys(conditions, "category"))
+    compact = fill_unplayed(compact, metric, diverged_as)
+    runs = run_means(compact, metric, change).astype(dict.fromkeys(conditions, "str"))
+    return Section(metric, compact, runs, summarise(runs), labels, conditions)
+
+
+def _text(sections: list[Section], notes: list[str]) -> str:
+    text = "".join(f"**Note:** {plain(note)}\n\n" for note in notes)
+    for section in sections:
+        text += (
+            f"# {section.title}\n\nIQM is the interquartile mean over runs, and brackets hold 95% "
+            "bootstrap intervals. Stopped runs are included.\n\n"
+        )
+        if section.searched:
+            text += (
+                "## Best settings\n\nThese were chosen on the runs that score them, which flatters "
+                f"them.\n\n{section.headline}\n## All settings\n\n"
+            )
+        text += markdown(_readable(section.summary, section.conditions)) + "\n"
+    return text
+
+
+def _plot(section: Section, out: Path, suffix: str, change: int | None) -> None:
+    metric, episodes, runs, summary, labels, conditions = section
+    shown = _leaders(section.best(), labels, metric)
+    chosen = _matching(runs.reset_index(), shown, conditions)["run"]
+    curves = panels_of(episodes[episodes["run"].isin(chosen)], labels)
+    plot_curves(curves, metric, out / f"curves{suffix}.png", change)
+    for setting in filter(is_setting, conditions):
         tried = _matching(summary[summary[setting] != ""], shown, labels)
         if any(cell[setting].nunique() > 1 for _, cell in grouped(tried, labels)):
             panels = panels_of(best_rows(tried, [*labels, setting], metric), labels)
-            path = out / f"sensitivity-{re.sub(r'[^A-Za-z0-9_.]', '-', setting)}.png"
+            path = out / f"sensitivity-{re.sub(r'[^A-Za-z0-9_.]', '-', setting)}{suffix}.png"
             plot_sensitivity(panels, metric, setting, setting, path)
-    return headline
 
 
 def panels_of(table: pd.DataFrame, labels: list[str]) -> Panels:

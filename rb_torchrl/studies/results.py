@@ -10,13 +10,17 @@ from typing import Any
 import pandas as pd
 import yaml
 
+from rb_torchrl.studies.episode_file import MEASURED, read_episodes
 from rb_torchrl.studies.files import read_csv
 
 EPISODES_FILE = "episodes.csv"
 REPLAY_FILE = "replay.csv"
+SCORING_FILE = "scoring.csv"
 STORE_FILE = "runs.sqlite"
-MEASURED = ("run", "episode", "steps", "return")
-COLUMNS = ("seed", "diverged", *MEASURED)
+# Lies beside an `episodes.csv` that a sweep is about to replace.
+RESTARTED_FILE = "restarted"
+COLUMNS = ("seed", "diverged", *MEASURED, "scored_by")
+LOWER_IS_BETTER = {"steps": True, "return": False}
 NAMED_SETTINGS = 4
 FLAGS = ("diverged", "cut_short")
 # The settings of the module and of its sampler that may have a value for each run.
@@ -40,31 +44,38 @@ def load_results(*paths: str | Path) -> pd.DataFrame:
     """Every `episodes.csv` at or below `paths`, with one row for each episode.
 
     The columns are the labels and searched settings, as text, then `seed`, `diverged`, `run`,
-    `episode`, `steps` and `return`. The last two are NaN in the episodes that a stopped run
-    never played. With several sweeps, or any fit, the label `source` names the folder, and a fit's
-    settings that set it apart. Fits that differ only in their seeds share the first one's.
+    `episode`, `steps`, `return` and `scored_by`. Steps and return are NaN in the episodes that a
+    stopped run never played. `scored_by` names one of them, or is empty if the run did not say.
+
+    With several sweeps, or any fit, the label `source` names the folder, and a fit's settings that
+    set it apart. Fits that differ only in their seeds share the first one's. Notes on what is left
+    out or out of date are printed, and kept in the table's `attrs["notes"]`.
     """
-    files = dict.fromkeys(file for path in paths for file in _find(Path(path)))
+    notes: list[str] = []
+    files = dict.fromkeys(file for path in paths for file in _find(Path(path), notes))
     root = Path(os.path.commonpath([file.resolve().parent for file in files]))
     tables, fits, seen = [], dict[str, str](), dict[tuple[str, str], Path]()
     for file in files:
-        table = read_csv(file, numeric=MEASURED)
-        if missing := [name for name in MEASURED if name not in table]:
-            raise ValueError(f"{file} has no column {missing[0]}; it needs {','.join(MEASURED)}")
-        if table["run"].hasnans or table["episode"].hasnans:  # a spreadsheet's empty rows
-            table = table.dropna(subset=["run", "episode"])
+        table = read_episodes(file, notes)
+        if file.name.endswith(".new.csv"):
+            notes.append(f"{file} is read in place of {EPISODES_FILE}, which could not be written")
+        if file.with_name(RESTARTED_FILE).exists():
+            notes.append(
+                f"the sweep in {file.parent} was started again and is unfinished, so these are "
+                "its OLD results; run its command again"
+            )
         folder = file.resolve().parent
         source = root.name if folder == root else folder.relative_to(root).as_posix()
         if "diverged" not in table:
             table, config, seeds = _from_fit(table, file)
             if (first := seen.setdefault((config, seeds), file)) != file:
                 # It would only narrow the intervals.
-                print(f"{file.parent} is left out: it repeats {first.parent}", file=sys.stderr)
+                notes.append(f"{file.parent} is left out: it repeats {first.parent}")
                 continue
             table.insert(0, "source", fits.setdefault(config, source))
         elif len(files) > 1:
             table.insert(0, "source", source)
-        tables.append(table)
+        tables.append(table.assign(scored_by=_recorded_metrics(table, file)))
     episodes = pd.concat(tables, keys=range(len(tables)))
     if episodes.empty:
         raise ValueError(f"there is no finished episode in {', '.join(map(str, files))}")
@@ -74,10 +85,27 @@ def load_results(*paths: str | Path) -> pd.DataFrame:
     episodes = episodes.reindex(columns=[*condition_columns(episodes), *COLUMNS]).assign(
         run=runs.to_numpy(),
         seed=lambda table: pd.to_numeric(table["seed"]).astype("Int64"),
-        diverged=episodes["diverged"].isin([True, "True", "TRUE"]).to_numpy(),
     )
     conditions = dict.fromkeys(condition_columns(episodes), "")
-    return episodes.reset_index(drop=True).fillna(conditions).astype({"episode": int})
+    episodes = episodes.reset_index(drop=True).fillna(conditions).astype({"episode": int})
+    episodes.attrs["notes"] = notes
+    for note in notes:
+        print(f"Note: {note}", file=sys.stderr)
+    return episodes
+
+
+def _recorded_metrics(table: pd.DataFrame, file: Path) -> pd.Series | str:
+    if not (path := file.with_name(SCORING_FILE)).exists():
+        return ""
+    metrics = read_csv(path, ["run"]).drop_duplicates("run").set_index("run").get("scored_by")
+    if metrics is None or not metrics.isin([*LOWER_IS_BETTER, ""]).all():
+        raise ValueError(f"{path} must have a column scored_by that holds steps or return")
+    return table["run"].map(metrics).fillna("")
+
+
+def _latest(path: Path) -> Path:
+    """A fit writes NAME.new.csv while a spreadsheet has NAME.csv open."""
+    return new if (new := path.with_suffix(".new.csv")).exists() else path
 
 
 def _with_differences(fits: dict[str, str]) -> dict[str, str]:
@@ -106,33 +134,33 @@ def _short(key: str, value: str) -> str:
     return value.rpartition(".")[2] if name == "class_path" else f"{name}={value}"
 
 
-def _find(path: Path) -> list[Path]:
+def _find(path: Path, notes: list[str]) -> list[Path]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; give the folder of a fit or a sweep")
     if path.suffix in (".yaml", ".yml"):
         raise ValueError(f"{path} holds settings; give the folder of results, such as logs")
     if path.is_file():
-        return [path]
+        return [_latest(path)]
     files = sorted(path.rglob(EPISODES_FILE))
     for store in sorted(path.rglob(STORE_FILE)):
         if store.with_name(EPISODES_FILE) not in files:
             unfinished = f"the sweep in {store.parent} is unfinished"
             if not files:
                 raise FileNotFoundError(f"{unfinished}; run its command again first")
-            print(f"{unfinished}, and is left out", file=sys.stderr)
+            notes.append(f"{unfinished}, and is left out")
     if not files:
         raise FileNotFoundError(
             f"no {EPISODES_FILE} in {path}; give the folder of a fit or a sweep"
         )
-    return files
+    return list(map(_latest, files))
 
 
 def _from_fit(table: pd.DataFrame, file: Path) -> tuple[pd.DataFrame, str, str]:
     """A fit's episodes, what it has in common with repeats of it, and what sets it apart."""
     model, seeds = _model_and_seeds(file)
     diverged = pd.Series(dtype=float)
-    if file.with_name("diverged.csv").exists():
-        diverged = read_csv(file.with_name("diverged.csv"), numeric=["run"])["run"]
+    if (path := _latest(file.with_name("diverged.csv"))).exists():
+        diverged = read_csv(path, numeric=["run"])["run"]
     if table["steps"].hasnans or table["return"].hasnans:
         raise ValueError(f"{file} has an episode with no steps or no return; remove that row")
     # An unfinished fit counts as far as all of its healthy runs have come.

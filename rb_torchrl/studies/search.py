@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from scipy.stats import qmc
-
 
 def grid_points(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
@@ -17,6 +15,8 @@ def random_points(space: Mapping[str, Any], budget: int) -> list[dict[str, Any]]
 
     Such points cover each setting's values evenly, and a larger budget keeps the earlier ones.
     """
+    from scipy.stats import qmc  # It takes a second to import, which a grid need not wait for.
+
     names = sorted(space)
     points: dict[str, dict[str, Any]] = {}
     for quantiles in qmc.Sobol(len(names), rng=0).random_base2(budget.bit_length() + 6):

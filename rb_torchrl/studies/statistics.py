@@ -8,18 +8,33 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from rb_torchrl.studies.results import FLAGS, condition_columns
+from rb_torchrl.studies.results import FLAGS, LOWER_IS_BETTER, condition_columns
 
-LOWER_IS_BETTER = {"steps": True, "return": False}
 RESAMPLES = 2000
 interquartile_mean = partial(stats.trim_mean, proportiontocut=0.25)
 
 
+def by_metric(episodes: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The episodes that steps should score, and those that return should, as the runs recorded."""
+    metrics = episodes["scored_by"].copy()
+    for _, source in grouped(episodes[metrics == ""], ["source"] * ("source" in episodes)):
+        metrics[source.index] = fitting_metric(source)
+    # Where a goal pays 1 and only a timeout misses it, the return cannot tell fast from slow.
+    by_return = episodes[episodes["scored_by"] == "return"]
+    if set(by_return["return"].dropna().unique()) <= {0, 1}:
+        metrics[by_return.index] = fitting_metric(by_return)
+    parts = {metric: metrics == metric for metric in LOWER_IS_BETTER}
+    return {metric: episodes[rows] for metric, rows in parts.items() if rows.any()}
+
+
 def fitting_metric(episodes: pd.DataFrame) -> str:
-    """The metric is "steps" if every episode is a race to a goal that pays 1, and else "return"."""
-    played = episodes.dropna(subset="return")
-    steps = played.groupby("return")["steps"].mean()
-    race = set(steps.index) <= {0, 1} and steps.get(0, np.inf) >= steps.get(1, 0)
+    """For episodes that name none: "steps" if a higher return never took longer, else "return"."""
+    steps = episodes.groupby("return")["steps"].agg(["min", "max"])
+    race = (steps["max"].to_numpy()[1:] <= steps["min"].to_numpy()[:-1]).all()
+    if steps["min"].min() == steps["max"].max():  # Steps tell nothing, so returns should.
+        race = len(steps) == 1
+    elif len(steps) == 1:  # Ending sooner is better only if the end is paid for.
+        race = steps.index[0] > 0
     return "steps" if race else "return"
 
 
@@ -44,9 +59,6 @@ def run_means(episodes: pd.DataFrame, metric: str, change: int | None = None) ->
     phases = {"overall": episodes}
     if change is not None:
         early = episodes["episode"] <= change
-        if early.all() or not early.any():
-            last = episodes["episode"].max()
-            raise ValueError(f"--change is {change}; give an episode from 1 to {last - 1}")
         phases |= {"before": episodes[early], "after": episodes[~early]}
     return runs.assign(
         **{name: rows.groupby("run")[metric].mean() for name, rows in phases.items()}
@@ -108,5 +120,5 @@ def grouped(table: pd.DataFrame, columns: Sequence[str]) -> list[tuple[dict, pd.
     """The groups of `table` in order of appearance; with no columns, the whole of it."""
     if not columns:
         return [({}, table)]
-    groups = table.groupby(list(columns), sort=False)
+    groups = table.groupby(list(columns), sort=False, observed=True)
     return [(dict(zip(columns, values, strict=True)), group) for values, group in groups]

@@ -20,6 +20,7 @@ class Outcome:
     diverged: bool
     #: Its sampler's statistics by tag, with the "episode" after which they were taken.
     replay: list[dict[str, float]] = field(default_factory=list)
+    scored_by: str = ""  #: its task's metric
 
 
 # Here, so that the process which relays it to the store need not import torch.
@@ -40,6 +41,7 @@ class Store:
                 "(key TEXT PRIMARY KEY, steps BLOB, returns BLOB, diverged INTEGER)"
             )
             database.execute("CREATE TABLE IF NOT EXISTS replay (key TEXT PRIMARY KEY, json TEXT)")
+            database.execute("CREATE TABLE IF NOT EXISTS scoring (key TEXT PRIMARY KEY, name TEXT)")
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
         rows = [
@@ -50,10 +52,14 @@ class Store:
             database.executemany("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?)", rows)
             replay = [(outcome.key, json.dumps(outcome.replay)) for outcome in outcomes]
             database.executemany("INSERT OR IGNORE INTO replay VALUES (?, ?)", replay)
+            scoring = [(outcome.key, outcome.scored_by) for outcome in outcomes]
+            database.executemany("INSERT OR IGNORE INTO scoring VALUES (?, ?)", scoring)
 
     def outcomes(self) -> dict[str, Outcome]:
         with self._transaction() as database:
-            rows = database.execute("SELECT * FROM runs LEFT JOIN replay USING (key)").fetchall()
+            rows = database.execute(
+                "SELECT * FROM runs LEFT JOIN replay USING (key) LEFT JOIN scoring USING (key)"
+            ).fetchall()
         return {
             key: Outcome(
                 key,
@@ -61,8 +67,9 @@ class Store:
                 np.frombuffer(returns, "<f8"),
                 bool(diverged),
                 json.loads(replay or "[]"),
+                scored_by or "",
             )
-            for key, steps, returns, diverged, replay in rows
+            for key, steps, returns, diverged, replay, scored_by in rows
         }
 
     @contextmanager

@@ -1,24 +1,35 @@
 """Runs the trials that a folder does not hold yet, and writes their episodes as one table."""
 
+import gc
+import math
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, wait
 from contextlib import AbstractContextManager
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from rb_torchrl.limits import machine_memory, require_memory, require_room
 from rb_torchrl.studies.files import write_csv
 from rb_torchrl.studies.plan import Run, pack, resolve
-from rb_torchrl.studies.results import EPISODES_FILE, REPLAY_FILE, STORE_FILE
+from rb_torchrl.studies.results import (
+    EPISODES_FILE,
+    REPLAY_FILE,
+    RESTARTED_FILE,
+    SCORING_FILE,
+    STORE_FILE,
+)
 from rb_torchrl.studies.store import Outcome, Store
 from rb_torchrl.studies.sweep_file import Trial, spell
-from rb_torchrl.studies.training import train_population
 from rb_torchrl.studies.workers import Workers, local_workers
 
 ATTEMPTS = 3
+EPISODE_BYTES = 150  # of memory, while the table of results is made
 StartWorkers = Callable[[], AbstractContextManager[Workers]]
 
 
@@ -31,18 +42,21 @@ def run_sweep(
     """Finish the sweep in `out`, and return the table that `load_results` would."""
     if out.is_file():
         raise ValueError(f"--out is {out}, which is a file; give a folder")
-    runs = resolve(trials)
     if (out / EPISODES_FILE).exists() and (out / "config.yaml").exists():
         raise ValueError(f"--out is {out}, which holds a fit; give the sweep a folder of its own")
-    out.mkdir(parents=True, exist_ok=True)
-    store = Store(out / STORE_FILE)
+    if (out / EPISODES_FILE).exists():
+        (out / RESTARTED_FILE).touch()
+    runs: list[Run] = []
     for _ in range(ATTEMPTS):
-        finished = store.outcomes()
-        missing = [run for run in runs if run.key not in finished]
-        print(f"{len(runs) - len(missing)} of {len(runs)} runs are finished", file=sys.stderr)
         try:
-            if missing:
-                with start_workers() as workers:
+            with start_workers() as workers:
+                runs = runs or _resolve(trials, workers)
+                out.mkdir(parents=True, exist_ok=True)
+                finished = (store := Store(out / STORE_FILE)).outcomes()
+                missing = [run for run in runs if run.key not in finished]
+                done = len(runs) - len(missing)
+                print(f"{done} of {len(runs)} runs are finished", file=sys.stderr)
+                if missing:
                     _train(missing, workers, store, population)
             break
         except BrokenExecutor:
@@ -56,14 +70,58 @@ def run_sweep(
     results = [outcomes[run.key] for run in runs]
     about = _about(runs, results)
     write_csv(_replay_table(about, results), out / REPLAY_FILE)
-    write_csv(episodes := _tidy(about, runs, results), out / EPISODES_FILE)
-    return episodes
+    episodes = _tidy(about, runs, results)
+    scoring = about[["run"]].assign(scored_by=[result.scored_by for result in results])
+    write_csv(episodes, out / EPISODES_FILE)
+    write_csv(scoring, out / SCORING_FILE)
+    (out / RESTARTED_FILE).unlink(missing_ok=True)
+    return episodes.assign(scored_by=episodes["run"].map(scoring["scored_by"]))
+
+
+def _resolve(trials: Sequence[Trial], workers: Workers) -> list[Run]:
+    """The trials' runs, once they are known to fit in memory.
+
+    Reading configs needs torch, whose import is most of a small sweep's time. So local workers
+    import it side by side, one of them reads the configs, and this process never loads it.
+    """
+    if workers.local:
+        needed = min(workers.count, sum(len(trial.seeds) for trial in trials))
+        reading = workers.submit(_loaded_resolve, trials)
+        for _ in range(needed - 1):
+            workers.submit(_load_trainer)
+        runs = reading.result()
+        require_room(1, max(run.capacity for run in runs), 1)
+    else:
+        runs = resolve(trials)
+    count = sum(run.episodes for run in runs)
+    remedy = "lower trainer.max_epochs, or use fewer runs"
+    require_memory(count * EPISODE_BYTES, f"a table of {count:,} episodes", remedy)
+    return runs
+
+
+def _load_trainer() -> None:
+    # The garbage collector would go through the new modules again and again, and free nothing.
+    gc.disable()
+    import_module("rb_torchrl.studies.training")
+    gc.freeze()
+    gc.enable()
+
+
+def _loaded_resolve(trials: Sequence[Trial]) -> list[Run]:
+    _load_trainer()
+    return resolve(trials)
+
+
+def _train_population(*job: Any) -> None:
+    from rb_torchrl.studies.training import train_population
+
+    train_population(*job)
 
 
 def _train(runs: list[Run], workers: Workers, store: Store, size: int) -> None:
     """Train `runs` into `store`. A population that fails does not stop the others."""
-    populations = pack(runs, workers.count, size)
-    pending = {workers.submit(train_population, *p.job, workers.events): p for p in populations}
+    populations = pack(runs, workers.count, size, machine_memory() if workers.local else math.inf)
+    pending = {workers.submit(_train_population, *p.job, workers.events): p for p in populations}
     costs = {run.key: run.trial.cost for p in populations for run in p.runs}
     played = dict.fromkeys(costs, 0)
     ended: set[str] = set()

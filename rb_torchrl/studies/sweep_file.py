@@ -1,6 +1,9 @@
 """Reads a sweep file into trials. `docs/studies.md` describes the format."""
 
 import json
+import math
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -10,6 +13,7 @@ import pandas as pd
 import yaml
 from jsonargparse import get_loader
 
+from rb_torchrl.limits import MOST_RUNS, MOST_SETTINGS
 from rb_torchrl.studies.files import read_csv
 from rb_torchrl.studies.results import COLUMNS, SEEDING, is_setting
 from rb_torchrl.studies.search import check_choices, grid_points, random_points
@@ -32,6 +36,8 @@ class Trial:
     seeds: tuple[int, ...]
     cost: float = 1.0
     step_limit: int | None = None
+    #: The sweep file's, where the user's own classes may be.
+    folder: Path = field(default=Path(), compare=False)
 
 
 @dataclass
@@ -41,10 +47,17 @@ class _Cell:
     grid: dict[str, Any] = field(default_factory=dict)
     random: dict[str, Any] = field(default_factory=dict)
     budget: int | None = None
-    seeds: tuple[int, ...] = (0,)
+    seeds: Sequence[int] = (0,)  # a range, until it is known to be of a sane length
     shares_seeds: bool = False  # `seeds` are the runs of the whole cell
     step_limit: int | None = None
     cost: float = 1.0
+
+    def size(self, chosen: int) -> tuple[int, int]:
+        """At most how many settings and runs the cell has, without listing any."""
+        grid = math.prod(map(len, self.grid.values())) if self.grid or not self.random else 0
+        choices = (len(c) if isinstance(c, list) else math.inf for c in self.random.values())
+        settings = chosen * (grid + bool(self.random) * min(self.budget or 0, math.prod(choices)))
+        return int(settings), len(self.seeds) * (1 if self.shares_seeds else int(settings))
 
     def points(self, chosen: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The distinct settings to try: the search, on top of each of the `chosen` ones."""
@@ -52,7 +65,7 @@ class _Cell:
             raise ValueError("random needs a number of settings to try; add `budget: 16`")
         searched = grid_points(self.grid) if self.grid or not self.random else []
         if self.random and self.budget:
-            searched += random_points(self.random, self.budget)
+            searched += random_points(self.random, min(self.budget, MOST_SETTINGS))
         distinct: dict[str, dict[str, Any]] = {}
         for first, second in product(chosen, searched):
             distinct.setdefault(repr(sorted((self.fixed | first | second).items())), first | second)
@@ -60,10 +73,10 @@ class _Cell:
 
     def seeds_for_each_of(self, points: int) -> tuple[int, ...]:
         if not self.shares_seeds:
-            return self.seeds
+            return tuple(self.seeds)
         if len(self.seeds) < points:
             raise ValueError(f"seeds.total is {len(self.seeds)}; {points} settings need {points}")
-        return self.seeds[: len(self.seeds) // points]
+        return tuple(self.seeds[: len(self.seeds) // points])
 
 
 def read_sweep(path: Path) -> list[Trial]:
@@ -80,7 +93,8 @@ def expand(sweep: Any, folder: Path) -> list[Trial]:
     base = dict(_mapping(sweep, "the sweep", (*VARIANT_KEYS, "axes", "tuned")))
     axes = _axes(base.pop("axes", None))
     tuned = _tuned(folder / str(base.pop("tuned"))) if "tuned" in base else None
-    trials = []
+    _require_at_most(math.prod(map(len, axes.values())), MOST_RUNS, "the axes make", "cells")
+    cells, runs = [], 0
     for names in product(*axes.values()):
         labels = dict(zip(axes, names, strict=True))
         cell = _Cell()
@@ -89,10 +103,26 @@ def expand(sweep: Any, folder: Path) -> list[Trial]:
             _apply(cell, axes[axis][name], f"axes.{axis}.{name}.", folder)
         if not cell.configs:
             raise ValueError(f"{labels or 'the sweep'} has no config; add `config: blocking_maze`")
-        points = cell.points([{}] if tuned is None else _tuned_settings(tuned, labels))
-        limits = cell.seeds_for_each_of(len(points)), cell.cost, cell.step_limit
-        trials += [Trial(labels, tuple(cell.configs), cell.fixed, p, *limits) for p in points]
+        chosen = [{}] if tuned is None else _tuned_settings(tuned, labels)
+        settings, more = cell.size(len(chosen))
+        _require_at_most(settings, MOST_SETTINGS, f"{labels or 'the sweep'} has", "settings")
+        cells.append((labels, cell, chosen))
+        runs += more
+    _require_at_most(runs, MOST_RUNS, "the sweep has", "runs")
+    trials = []
+    for labels, cell, chosen in cells:
+        points = cell.points(chosen)
+        rest = cell.seeds_for_each_of(len(points)), cell.cost, cell.step_limit, folder
+        trials += [Trial(labels, tuple(cell.configs), cell.fixed, p, *rest) for p in points]
     return trials
+
+
+def _require_at_most(count: int, limit: int, subject: str, unit: str) -> None:
+    if count > limit:
+        raise ValueError(
+            f"{subject} {count:,} {unit}, and the limit is {limit:,}; use fewer seeds or values, "
+            "or `random` with a `budget` in place of a large grid"
+        )
 
 
 def spell(value: Any) -> str:
@@ -154,15 +184,15 @@ def _check_setting(section: str, setting: str, choices: Any, where: str) -> None
         raise ValueError(f"{where} is {choices!r}; give a list of values, such as [0.25, 0.5]")
 
 
-def _seeds(seeds: Any, where: str) -> tuple[int, ...]:
+def _seeds(seeds: Any, where: str) -> Sequence[int]:
     match seeds:
-        case int(count) if count > 0:
-            return tuple(range(count))
+        case int(count) if 0 < count <= sys.maxsize:
+            return range(count)
         case {"first": int(first), "count": int(count)} | {
             "first": int(first),
             "total": int(count),
-        } if first >= 0 and count > 0 and len(seeds) == 2:
-            return tuple(range(first, first + count))
+        } if first >= 0 and 0 < count <= sys.maxsize and len(seeds) == 2:
+            return range(first, first + count)
         case [_, *_] if all(isinstance(seed, int) and seed >= 0 for seed in seeds):
             return tuple(dict.fromkeys(seeds))
     raise ValueError(

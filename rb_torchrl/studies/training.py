@@ -1,6 +1,7 @@
 """What a worker does: train one population, and hand over each run as soon as it has ended."""
 
 import math
+from pathlib import Path
 from queue import Queue
 from typing import Any
 
@@ -12,6 +13,7 @@ from rb_torchrl.agent.arithmetic import fast_arithmetic
 from rb_torchrl.agent.base import AgentModule
 from rb_torchrl.agent.config import build_module, fit_quietly, quiet_lightning
 from rb_torchrl.agent.monitor import replay_statistics
+from rb_torchrl.own_code import find_modules
 from rb_torchrl.studies.store import News, Outcome
 
 # How often a run's replay statistics are taken. Each time reads its whole buffer.
@@ -44,7 +46,14 @@ def train_population(
                 diverged = run in tally.diverged and not over
                 taken = [row for row in replay[run] if row["episode"] <= kept.sum()]
                 news.outcomes.append(
-                    Outcome(keys[run], steps[kept], returns[kept], diverged, taken)
+                    Outcome(
+                        keys[run],
+                        steps[kept],
+                        returns[kept],
+                        diverged,
+                        taken,
+                        module.task.scored_by,
+                    )
                 )
                 tally.stop(np.array([run]))
             news.episodes[keys[run]] = int(tally.ended[run]) if run in unfinished else budget
@@ -52,6 +61,7 @@ def train_population(
 
     # On one thread, since there is a worker for each core.
     with quiet_lightning(), fast_arithmetic():
+        find_modules(config["model"], *map(Path, config["folders"]))
         module = build_module(config)
         module.episode_hooks.append(take_statistics)
         fit_quietly(module, config, tell)

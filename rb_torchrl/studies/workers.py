@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import re
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -13,6 +15,9 @@ from multiprocessing.managers import SyncManager
 from queue import Queue
 from typing import Any
 
+# Windows can wait on 63 handles at once, of which a process pool keeps two for itself.
+MOST_WINDOWS_WORKERS = 61
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -21,19 +26,22 @@ class Workers:
     count: int
     submit: Callable[..., Future[Any]]
     events: Queue[Any]
+    local: bool = False  #: whether they are processes of this machine, with its files and memory
 
 
 @contextmanager
 def local_workers(count: int | None = None) -> Iterator[Workers]:
     """`count` processes, by default one for each core. None outlives the block or this process."""
     count = count or _cores()
+    if sys.platform == "win32":
+        count = min(count, MOST_WINDOWS_WORKERS)
     context = multiprocessing.get_context("spawn")  # a forked torch can hang
     lifeline, held_end = context.Pipe(duplex=False)
     manager = SyncManager(ctx=context)
     manager.start(_live_while_open, (lifeline,))
     pool = ProcessPoolExecutor(count, context, _live_while_open, (lifeline,))
     try:
-        yield Workers(count, pool.submit, manager.Queue())
+        yield Workers(count, pool.submit, manager.Queue(), local=True)
         pool.shutdown()  # so that the workers' CPU time is counted as this command's
     finally:
         held_end.close()
@@ -44,6 +52,12 @@ def local_workers(count: int | None = None) -> Iterator[Workers]:
 @contextmanager
 def ray_workers(address: str) -> Iterator[Workers]:
     """One task for each CPU of the running cluster at `address`. Ray repeats a lost task."""
+    # Ray reads "auto" as RAY_ADDRESS if that is set. Given "local", it would start a cluster of its
+    # own, open to the network.
+    name = "RAY_ADDRESS" if address == "auto" and os.environ.get("RAY_ADDRESS") else "--ray"
+    address = os.environ[name] if name == "RAY_ADDRESS" else address
+    if not re.fullmatch(r"auto|(ray://)?[^/\s]+:\d+", address):
+        raise ValueError(f"{name} is {address!r}; give HOST:PORT of a running cluster, or auto")
     try:
         import ray
         from ray.util.queue import Queue as RayQueue
@@ -51,8 +65,6 @@ def ray_workers(address: str) -> Iterator[Workers]:
         raise ValueError(
             '--ray needs Ray; install it with `pip install ".[ray]"` in a clone of rb-torchrl'
         ) from None
-    if address in ("", "local"):  # Ray would start a cluster of its own, open to the network
-        raise ValueError(f"--ray is {address!r}; give HOST:PORT of a running cluster, or auto")
 
     def submit(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         return ray.remote(num_cpus=1, max_retries=3)(function).remote(*arguments).future()

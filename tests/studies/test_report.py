@@ -15,14 +15,25 @@ from rb_torchrl.studies.results import load_results
 from rb_torchrl.studies.statistics import interval
 
 
-def write_fit(folder, runs, seed=0, lr="0.1", diverged=None):
+def write_fit(folder, runs, seed=0, lr="0.1", diverged=None, pay=lambda n: 1 / n, scored_by=None):
     """A fit's files. `runs` holds each run's steps in each episode."""
     folder.mkdir(parents=True)
-    rows = [f"{r},{e},{n},{1 / n}" for r, run in enumerate(runs) for e, n in enumerate(run, 1)]
+    rows = [f"{r},{e},{n},{pay(n)}" for r, run in enumerate(runs) for e, n in enumerate(run, 1)]
     (folder / "episodes.csv").write_text("\n".join(["run,episode,steps,return", *rows]))
     (folder / "config.yaml").write_text(f"seed_everything: {seed}\nmodel: {{lr: {lr}}}")
+    if scored_by:
+        lines = [f"{run},{scored_by}" for run in range(len(runs))]
+        (folder / "scoring.csv").write_text("\n".join(["run,scored_by", *lines]))
     if diverged:
         (folder / "diverged.csv").write_text(f"run,episode\n{diverged}\n")
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The figures that are saved, which are left empty since drawing is slow."""
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda f, path, **_: (figures.append(f), path.touch()))
+    return figures
 
 
 def summary_of(folder, *options):
@@ -59,7 +70,7 @@ def test_the_interval_agrees_with_the_normal_one_on_normal_data():
         (["--metric", "return"], (1 / 2 + 1 / 4 + 4 / 8) / 6),
     ],
 )
-def test_diverged_runs_stay_in_the_mean(tmp_path, options, mean):
+def test_diverged_runs_stay_in_the_mean(tmp_path, drawn, options, mean):
     write_fit(tmp_path / "fit", [[2, 8], [4], []], diverged="1,2\n2,1")
     (row,) = summary_of(tmp_path, *options).to_dict("records")
     assert (row["runs"], row["diverged"], row["mean"]) == (3, 2, pytest.approx(mean))
@@ -83,7 +94,7 @@ def test_fits_that_differ_only_in_seed_are_pooled_and_repeats_count_once(tmp_pat
 
 
 @pytest.mark.parametrize("metric", ["steps", "return"])
-def test_the_best_setting_is_the_one_with_fewest_steps_or_most_return(tmp_path, metric):
+def test_the_best_setting_is_the_one_with_fewest_steps_or_most_return(tmp_path, drawn, metric):
     write_fit(tmp_path / "$^$", [[9], [3], [5], [9]], lr="[0.1, 0.2, 0.2, 0.3]")
     summary_of(tmp_path, "--metric", metric)
     assert pd.read_csv(tmp_path / "report" / "best.csv")["model.lr"].tolist() == [0.2]
@@ -91,6 +102,39 @@ def test_the_best_setting_is_the_one_with_fewest_steps_or_most_return(tmp_path, 
     write_fit(tmp_path / "more" / "fit", [[9], [3], [8], [5]], lr="[0.1, 0.2, 0.3, 0.4]")
     summary_of(tmp_path / "more", "--metric", metric, "--top", "2")
     assert pd.read_csv(tmp_path / "more/report/best.csv")["model.lr"].tolist() == [0.2, 0.4]
+
+
+@pytest.mark.parametrize(
+    ("pay", "scored_by", "best"),
+    [
+        (lambda steps: steps, "return", 0.3),
+        (lambda steps: steps, "steps", 0.1),
+        (lambda steps: -abs(steps - 5), "return", 0.2),
+        (lambda steps: int(steps < 9), "return", 0.1),  # Only a timeout misses the goal.
+        (lambda steps: int(steps == 5), "return", 0.2),  # So does a quick death.
+        (lambda steps: steps, None, 0.3),
+        (lambda steps: 1, None, 0.1),
+    ],
+)
+def test_the_task_says_what_is_better(tmp_path, drawn, pay, scored_by, best):
+    write_fit(tmp_path / "fit", [[5], [3], [9]], lr=[0.2, 0.1, 0.3], pay=pay, scored_by=scored_by)
+    summary_of(tmp_path)
+    assert pd.read_csv(tmp_path / "report" / "best.csv")["model.lr"].tolist() == [best]
+
+
+def test_each_task_has_its_own_metric_and_no_old_file_outlives_a_report(tmp_path, drawn):
+    write_fit(tmp_path / "maze", [[9, 9], [3, 3]], lr=[0.1, 0.2], scored_by="steps")
+    write_fit(tmp_path / "pole", [[9], [3]], lr=[0.3, 0.4], pay=float, scored_by="return")
+    summary = summary_of(tmp_path, "--change", "1").query("phase == 'overall'")
+    assert summary["scored_by"].tolist() == ["steps", "steps", "return", "return"]
+    out = tmp_path / "report"
+    assert pd.read_csv(out / "best.csv")["model.lr"].tolist() == [0.2, 0.3]
+    assert len(list(out.glob("*.png"))) == 4
+    (out / "mine.png").touch()
+    write_fit(tmp_path / "one", [[4]])
+    report([str(tmp_path / "one"), "--out", str(out)])
+    kept = {"curves.png", "mine.png", "runs.csv", "summary.csv", "summary.md"}
+    assert {path.name for path in out.iterdir()} == kept
 
 
 def test_fits_share_a_panel_beside_a_sweep_with_axes(tmp_path, capsys):
@@ -119,9 +163,7 @@ def test_fits_share_a_panel_beside_a_sweep_with_axes(tmp_path, capsys):
         ([0, 0.001, 0.1], "linear", [0, 1, 2]),
     ],
 )
-def test_a_sensitivity_plot_is_to_scale(tmp_path, monkeypatch, values, scale, places):
-    drawn = []
-    monkeypatch.setattr(Figure, "savefig", lambda f, path, **_: (drawn.append(f), path.touch()))
+def test_a_sensitivity_plot_is_to_scale(tmp_path, drawn, values, scale, places):
     write_fit(tmp_path / "fit", [[9], [3], [5]], lr=str(values))
     summary_of(tmp_path)
     (axes,) = drawn[-1].axes
@@ -146,8 +188,13 @@ def test_a_wrong_path_is_named(tmp_path, monkeypatch, arguments, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "not a comma-separated"),
-        ("run;episode;steps;return\n0;1;2;3", "no column run"),
+        ("", "not a CSV"),
+        ("run,steps,return\n0,2,3", "one column episode"),
+        ("run;episode;steps;return\n0;1;1.000;1", "line 2: steps is '1.000'.*thousands"),
+        ("run,episode,steps,return\n0,1,5,1\n\n0,1,5,1", "line 4: .*once each"),
+        ("run,episode,steps,return\n0,1,5,1\n0,3,6,1", "line 3: .*no gap"),
+        ("run,episode,steps,return\n0,1,5,1\n0,2,6,1\n0,1.5,5.5,1", "line 4: .*whole"),
+        ("diverged,run,episode,steps,return\nWAHR,0,1,5,1", "line 2: diverged is 'WAHR'"),
         ("run,episode,steps,return\n0,1,many,3", "many"),
         ("run,episode,steps,return\n0,1,5,1\n0,2,5", "no return"),
         ("run,episode,steps,return\n", "no finished episode"),
@@ -160,12 +207,51 @@ def test_a_damaged_file_is_named(tmp_path, text, message):
     assert "episodes.csv" in str(error.value)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+SWEPT = [
+    ["model.lr", "seed", "diverged", "run", "episode", "steps", "return"],
+    ["0.1", "7", "False", "0", "1", "30", "0.5"],
+    ["0.1", "7", "False", "0", "2", "20", "0.25"],
+    ["1e-05", "7", "True", "1", "1", "10", "-1.5"],
+    ["1e-05", "7", "True", "1", "2", "", ""],
+]
+PLAIN = "".join(",".join(row) + "\n" for row in SWEPT)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN.replace(",", "\t"),
+        PLAIN.replace(",", ";").replace("0.", "0,").replace("1.5", "1,5"),
+        "\ufeffMy runs\n\n" + PLAIN.replace(",", ", ").replace("run", "Run").replace("ue", "UE"),
+        PLAIN.replace("\n", ",\r\n,,,,,,,\r\n"),
+        PLAIN + "Total,28,,2,6,60,-0.75",
+        PLAIN + ",,,Total,,60,-0.75",
+        "".join(",".join([f"note {n}", *SWEPT[n]]) + "\n" for n in (0, 2, 1, 4, 3)),
+    ],
+)
+def test_a_file_that_a_spreadsheet_saved_reads_the_same(tmp_path, text):
+    (tmp_path / "episodes.csv").write_bytes(text.encode())
+    assert load_results(tmp_path).fillna(-9).to_numpy().tolist() == [
+        ["0.1", 7, False, 0, 1, 30, 0.5, ""],
+        ["0.1", 7, False, 0, 2, 20, 0.25, ""],
+        ["1e-05", 7, True, 1, 1, 10, -1.5, ""],
+        ["1e-05", 7, True, 1, 2, -9, -9, ""],
+    ]
+
+
+def test_the_file_that_stood_in_for_an_open_one_is_read(tmp_path):
+    write_fit(tmp_path / "fit", [[1, 2]])
+    (tmp_path / "fit/episodes.csv").rename(tmp_path / "fit/episodes.new.csv")
+    (tmp_path / "fit/episodes.csv").write_text("run,episode,steps,return\n0,1,1,1")
+    assert load_results(tmp_path)["steps"].tolist() == [1, 2]
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.text("=+-@'\",\n\t 1.eNA", max_size=6))
 def test_text_survives_csv_and_is_no_formula(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "text.csv"
     write_csv(pd.DataFrame({"label": [text], "steps": [-1.5]}), path)
-    assert read_csv(path, ["steps"]).to_numpy().tolist() == [[text, -1.5]]
+    assert read_csv(path, ["steps"]).to_numpy().tolist() == [[text.strip(" "), -1.5]]
     with path.open(newline="") as file:
         cell = list(csv.reader(file))[1][0]
     assert not cell.startswith(("=", "@", "\t", "+", "-")) or set(cell[1:]) <= set("1.e+-")

@@ -1,4 +1,3 @@
-import os
 import runpy
 import signal
 import sqlite3
@@ -11,15 +10,19 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from queue import Queue
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
 import yaml
 
-from rb_torchrl.agent.config import load_config, train
+from rb_torchrl.agent.config import build_module, load_config, train
+from rb_torchrl.cli import main
+from rb_torchrl.studies import workers
 from rb_torchrl.studies.commands import sweep
+from rb_torchrl.studies.report import write_report
 from rb_torchrl.studies.results import load_results
-from rb_torchrl.studies.statistics import fitting_metric
 from rb_torchrl.studies.store import Store
 from rb_torchrl.studies.sweep import run_sweep
 from rb_torchrl.studies.sweep_file import expand
@@ -55,8 +58,8 @@ def inline(trained=None):
     yield Workers(1, submit, Queue())
 
 
-def run(folder, workers=inline, **changes):
-    return run_sweep(expand(SWEEP | changes, folder), folder, workers)
+def run(folder, start=inline, **changes):
+    return run_sweep(expand(SWEEP | changes, folder), folder, start)
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +134,7 @@ def test_a_full_disk_leaves_earlier_results_whole(tmp_path):
 def survives_a_kill(tmp_path, reference, monkeypatch):
     """Checks that the command, given these options, matches `reference` though a worker dies."""
     monkeypatch.setenv("DYING_MAZE_MARKER", str(tmp_path / "killed"))
-    monkeypatch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
+    (tmp_path / "dying_maze.py").write_text((HERE / "dying_maze.py").read_text())
     file = tmp_path / "sweep.yaml"
     settings = {"model.env": "dying_maze.DyingMaze"} | SWEEP["set"]
     file.write_text(yaml.dump(SWEEP | {"set": settings}, sort_keys=False))
@@ -192,7 +195,7 @@ def test_an_interrupted_sweep_keeps_finished_runs_and_leaves_no_worker(tmp_path,
     assert not trained
 
 
-def test_help_does_not_load_torch():
+def test_neither_help_nor_a_sweeps_own_process_loads_torch():
     check = """
 import contextlib, sys
 from rb_torchrl.studies import commands
@@ -200,6 +203,8 @@ for name in ("sweep", "reproduce", "report"):
     with contextlib.suppress(SystemExit):
         getattr(commands, name)(["--help"])
 assert not {"torch", "pandas"} & set(sys.modules)
+import rb_torchrl.studies.sweep
+assert not {"torch", "scipy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", check], check=True, stdout=subprocess.DEVNULL)
 
@@ -220,4 +225,91 @@ def test_an_off_policy_run_is_the_plain_fit_with_its_seed(tmp_path):
         module = train(load_config("cartpole_dqn", overrides=overrides))
         assert steps.tolist() == [episode.steps for episode in module.episodes]
     assert episodes["steps"].nunique() > 2
-    assert (fitting_metric(episodes), len(pd.read_csv(tmp_path / "replay.csv"))) == ("return", 4)
+    assert len(pd.read_csv(tmp_path / "replay.csv")) == 4
+    assert set(load_results(tmp_path)["scored_by"]) == {"return"}
+
+
+def test_a_report_says_when_a_sweep_was_started_again_and_interrupted(tmp_path):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    small = {"set": SMALL, "axes": {}, "grid": {}}
+    run(tmp_path, **small)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, interrupted, **small, seeds=3)
+    write_report(load_results(tmp_path), tmp_path / "report")
+    assert "OLD results" in (tmp_path / "report" / "summary.md").read_text()
+    run(tmp_path, **small, seeds=3)
+    assert load_results(tmp_path).attrs["notes"] == []
+
+
+@pytest.fixture
+def own_maze(tmp_path, monkeypatch):
+    """A folder, not the working one, with a class and a config that names it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mymaze.py").write_text(
+        "from rb_torchrl.envs import BlockingMaze\nclass Door(BlockingMaze): pass"
+    )
+    (tmp_path / "door.yaml").write_text("model: {env: {class_path: mymaze.Door}}")
+    yield tmp_path
+    sys.modules.pop("mymaze", None)
+
+
+def test_a_fit_finds_a_class_beside_its_config_and_records_its_metric(own_maze):
+    small = [f"--{key}={value}" for key, value in SMALL.items()]
+    main(
+        ["fit", f"--config={own_maze}/door.yaml", *small, f"--trainer.default_root_dir={own_maze}"]
+    )
+    assert set(load_results(own_maze)["scored_by"]) == {"steps"}
+    (own_maze / "other").mkdir()
+    for name in ("mymaze.py", "door.yaml"):
+        (own_maze / "other" / name).write_text((own_maze / name).read_text())
+    with pytest.raises(ValueError, match=r"other.mymaze\.py cannot be imported.*rename"):
+        load_config(own_maze / "other" / "door.yaml")
+
+
+def test_an_edit_of_a_class_beside_the_sweep_file_makes_new_runs(own_maze):
+    trained = []
+    changes = {"set": {"model.env": "mymaze.Door"} | SMALL, "axes": {}, "grid": {}, "seeds": 1}
+    for edit in ("", "", "\nDoor.moves = Door.moves[::-1]"):
+        with (own_maze / "mymaze.py").open("a") as file:
+            file.write(edit)
+        run(own_maze, partial(inline, trained), **changes)
+    assert len(trained) == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "setting", "value", "message"),
+    [
+        ("blocking_maze", "runs", 10**6, "runs must be from 1 to 100,000"),
+        ("blocking_maze", "runs", 10**4, r"10,000 runs .* 50\.0 GB .* has 1\.0 GB"),
+        ("blocking_maze", "capacity", 10**9, r"capacity of 1,000,000,000 .* 100\.0 GB"),
+        ("blocking_maze", "hidden", [10**5, 10**5], r"280\.2 GB"),
+        ("cartpole", "capacity", 9 * 10**6, r"1\.2 GB"),  # only with its observations
+        ("cartpole_dqn", "capacity", 10**9, r"132\.0 GB"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_its_size(monkeypatch, config, setting, value, message):
+    monkeypatch.setattr("rb_torchrl.limits.machine_memory", lambda: 10**9)
+    config = load_config(config)
+    config["model"][setting] = value
+    with pytest.raises(ValueError, match=message):
+        build_module(config)
+
+
+@pytest.mark.parametrize(
+    ("address", "variable"), [("local", ""), ("", ""), ("auto", "local"), ("local://a:1", "")]
+)
+def test_an_address_that_could_start_a_cluster_is_refused(monkeypatch, address, variable):
+    monkeypatch.setitem(sys.modules, "ray", None)  # So that none starts if this test fails.
+    monkeypatch.setenv("RAY_ADDRESS", variable)
+    with pytest.raises(ValueError, match="give HOST:PORT"), workers.ray_workers(address):
+        pass
+
+
+def test_windows_gets_no_more_workers_than_it_allows(monkeypatch):
+    monkeypatch.setattr(workers, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(workers, "SyncManager", Mock())
+    monkeypatch.setattr(workers, "ProcessPoolExecutor", pool := Mock())
+    with workers.local_workers(64) as started:
+        assert started.count == pool.call_args.args[0] == 61

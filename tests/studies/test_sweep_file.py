@@ -73,6 +73,11 @@ def test_every_matching_tuned_row_is_tried_and_a_total_of_runs_is_shared(tmp_pat
         ("config: a\nseeds: {first: 0, total: 1}\ngrid: {model.lr: [1, 2]}", "total is 1"),
         ("config: a\nseeds: [-1]", r"seeds is \[-1\]"),
         ("config: a\naxes: {x: {off: {}}}", "quotes"),
+        ("config: a\nseeds: 1_000_000_000_000", "1,000,000,000,000 runs.*100,000"),
+        ("config: a\nseeds: 60_000\naxes: {x: {a: , b: }}", "120,000 runs"),
+        (f"config: a\ngrid: { {f'a.{n}': [*range(10)] for n in range(9)} }", "1,000,000,000 set"),
+        (f"axes: { {f'x{n}': {'a': {}, 'b': {}} for n in range(30)} }", "1,073,741,824 cells"),
+        ("config: a\nbudget: 20_000\nrandom: {a.a: {uniform: [0, 1]}}", "20,000 settings"),
         ("config: a\naxes: {seed: {a: {}}}", "'seed'"),
         ("config: a\naxes: {x: {y: {budget: 0}}}", "axes.x.y.budget is 0"),
     ],
@@ -130,6 +135,11 @@ def test_runs_that_differ_in_exploration_share_a_population():
     (population,) = pack(resolve(expand({"axes": axes}, Path())), workers=1, size=9)
     model = population.job[0]["model"]
     assert (model["epsilon"], model["epsilon_decay"]) == ([1, 0.1], [0.99, 1])
+
+
+def test_populations_shrink_until_their_buffers_fit():
+    runs = [Run(Trial({}, (), {}, {}, ()), s, "", {}, 10, capacity=10**6) for s in range(40)]
+    assert [len(p.runs) for p in pack(runs, workers=2, size=160, memory=4e9)] == [10] * 4
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)

@@ -31,6 +31,12 @@ class Collector(Task):
         super().restart()
         self._playing = np.zeros((2, len(self.seeds)))  # Each copy's steps and return so far.
 
+    @property
+    def observation_bytes(self) -> int:
+        """Of one copy, as it is stored."""
+        tensors = filter(torch.is_tensor, map(self.current.get, self.env.observation_keys))
+        return sum(as_float32(tensor).nbytes for tensor in tensors) // len(self.seeds)
+
     def collect(self, steps: int, explore: Explore | None, device: torch.device) -> TensorDictBase:
         """The transitions of `steps` steps of every copy, or up to the first end of an episode.
 

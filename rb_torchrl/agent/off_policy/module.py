@@ -24,6 +24,7 @@ from rb_torchrl.agent.off_policy.collector import Collector
 from rb_torchrl.agent.off_policy.memory import Memory
 from rb_torchrl.agent.off_policy.optimisation import MakeOptimizer, MakeScheduler, Optimisation
 from rb_torchrl.agent.off_policy.randomness import Randomness
+from rb_torchrl.limits import MOST_RUNS, require_room
 from rb_torchrl.replay import RecencyPrioritizedSampler
 
 
@@ -81,6 +82,7 @@ class OffPolicyModule(AgentModule):
         super().__init__(1, dict(locals()), OffPolicyModule)
         require_counts(copies=copies, capacity=capacity, batch_size=batch_size)
         require_counts(replay_period=replay_period)
+        require(copies <= MOST_RUNS, "copies", copies, f"at most {MOST_RUNS:,}")
         for name, count in (("seed", seed), ("warm_up", warm_up)):
             require(0 <= count < 2**63, name, count, "a whole number from 0 up")
         for name, size in (
@@ -104,6 +106,7 @@ class OffPolicyModule(AgentModule):
             if writer or "sampler" in (*self.recipe["arguments"], *self.recipe["missing"]):
                 raise ValueError("sampler and writer must be left out when buffer is ready built")
         else:
+            require_room(1, capacity, batch_size, self.task.observation_bytes)
             storage = LazyTensorStorage(capacity)
             replay = build_buffer(
                 buffer, storage, build_sampler(sampler, capacity), writer and writer()

@@ -1,5 +1,6 @@
 """Sarsa with recency-weighted replay, for a population of independent runs."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,7 @@ from rb_torchrl.agent.sarsa.policy import plain_layers
 from rb_torchrl.agent.sarsa.targets import RULES, Successor, td_target
 from rb_torchrl.agent.sarsa.task import ArrayTask
 from rb_torchrl.envs import BlockingMaze, GridWorld
+from rb_torchrl.limits import require_room
 from rb_torchrl.replay import RecencyPrioritizedSampler, RecencyWriter
 from rb_torchrl.replay.samplers.base import BaseSampler
 from rb_torchrl.streams import Streams
@@ -97,8 +99,12 @@ class SarsaModule(AgentModule):
         self.gamma, self.rule, self.replay_period = gamma, RULES[target], replay_period
         self.schedules = checks.schedules(epsilon, epsilon_decay, min_epsilon, self.runs)
 
+        require_room(self.runs, capacity, batch_size)  # Before the copies of the task are made.
         self.task = task = ArrayTask(env(self.runs), seeds)
         network = QNetwork(task.shape, task.action_count, hidden, task.indexed, bias)
+        # Each weight has two moments and a gradient, and the cohort a copy of the first three.
+        network_bytes = 7 * 4 * sum(math.prod(weight) for weight, *_ in network.layers)
+        require_room(self.runs, capacity, batch_size, task.observations[0].nbytes, network_bytes)
         self.learner = Learner(network, seeds, checks.step_sizes(lr, self.runs), target_period)
         draws = batch_size - include_newest
         self.memory = Memory(sampler, writer, buffer, seeds, capacity, draws, include_newest)

@@ -1,0 +1,60 @@
+"""Reads one `episodes.csv`, which may have been through a spreadsheet, and checks its rows."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from rb_torchrl.studies.files import as_numbers, read_cells, refuse_cells
+
+MEASURED = ("run", "episode", "steps", "return")
+TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+def read_episodes(path: Path, notes: list[str]) -> pd.DataFrame:
+    """The file's episodes, in order. `notes` gains a line for whatever is left out."""
+    table = read_cells(path, MEASURED)
+    for line in (footer := _footer(table)):
+        notes.append(f"line {line} of {path} is left out: it is no episode")
+    table = as_numbers(table.drop(footer) if footer else table, MEASURED, path)
+    for name in ("run", "episode"):
+        refuse_cells(table[name], table[name] % 1 != 0, path, "give a whole number")
+    refuse_cells(table["steps"], table["steps"] % 1 > 0, path, "give a whole number")
+    table = table.sort_values(["run", "episode"], kind="stable")
+    same_run = table["run"].diff() == 0
+    expected = (table["episode"].shift() + 1).where(same_run, table["episode"].min())
+    in_turn = "each run must have its episodes once each and with no gap"
+    refuse_cells(table["episode"], table["episode"] != expected, path, in_turn)
+
+    # What varies within a run, such as a comment or a row number, is no label of the run.
+    for name in table.columns.difference(MEASURED):
+        cells = np.asarray(table[name].array)
+        if name.startswith("Unnamed: ") or (cells[1:] != cells[:-1])[same_run.to_numpy()[1:]].any():
+            if name in ("seed", "diverged") or "." in name:
+                raise ValueError(f"{path}: {name} changes within a run; give each run one value")
+            notes.append(f"the column {name!r} of {path} is left out: it does not label runs")
+            del table[name]
+    if "diverged" in table:
+        words = {text: TRUTH.get(text.lower()) for text in table["diverged"].unique()}
+        flags = table["diverged"].map(words)
+        refuse_cells(table["diverged"], flags.isna(), path, "give True or False")
+        table["diverged"] = flags.astype(bool)
+    return table
+
+
+def _footer(table: pd.DataFrame) -> list[int]:
+    """The last lines, if they have no run or episode, or hold the totals of those above."""
+    lines = []
+    while len(table) > 1:
+        last, before = (
+            pd.to_numeric(table.iloc[row][list(MEASURED)], errors="coerce") for row in (-1, -2)
+        )
+        if last[["run", "episode"]].notna().all():
+            follows = last["run"] == before["run"] and last["episode"] == before["episode"] + 1
+            if follows or last["episode"] == 1:
+                break
+            if last["steps"] != pd.to_numeric(table["steps"].iloc[:-1], errors="coerce").sum():
+                break
+        lines.append(table.index[-1])
+        table = table.iloc[:-1]
+    return lines
