@@ -21,6 +21,8 @@ def find_config(name: str | Path) -> Path:
     try:
         with path.open("rb") as file:
             content = yaml.safe_load(file)
+            file.seek(0)
+            refuse_repeated_keys(yaml.compose(file))
     except yaml.YAMLError as error:
         raise ValueError(f"config must be valid YAML: {error}") from error
     if not isinstance(content, dict):
@@ -33,6 +35,21 @@ def find_config(name: str | Path) -> Path:
 def find_sweep(name: str | Path) -> Path:
     """The file at `name`, or else the shipped sweep of that name, such as `paper/tuning`."""
     return _find(name, "sweep")
+
+
+def refuse_repeated_keys(node: yaml.Node | None) -> None:
+    """PyYAML would keep the last of them, and drop the settings under the others."""
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            refuse_repeated_keys(item)
+    elif isinstance(node, yaml.MappingNode):
+        seen = []
+        for key, value in node.value:
+            if key.value in seen and key.value != "<<":
+                problem = f"found {key.value!r} a second time; put its settings in one place"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.append(key.value)
+            refuse_repeated_keys(value)
 
 
 def _find(name: str | Path, kind: str) -> Path:

@@ -170,6 +170,7 @@ def test_mistakes_end_in_a_short_message(tmp_path, capsys, argument, named):
         ("model:\n  sampler:\n    init_args:\n      similarity: EXACT", "similarity"),
         ("model:\n  sampler:\n    init_args:\n      similarity:", "similarity"),
         ("model:\n  env:\n    init_args:\n      slip:", "slip"),
+        ("model:\n  lr: 0.1\nmodel:\n  gamma: 0.5", "'model' a second time"),
         ("modle:\n  lr: 0.1", "modle"),
     ],
 )

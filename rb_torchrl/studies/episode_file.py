@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from rb_torchrl.studies.files import as_numbers, read_cells, refuse_cells
@@ -12,33 +11,42 @@ TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no":
 
 
 def read_episodes(path: Path, notes: list[str]) -> pd.DataFrame:
-    """The file's episodes, in order. `notes` gains a line for whatever is left out."""
+    """The episodes in order, with labels as categories. `notes` gains what is left out."""
     table = read_cells(path, MEASURED)
+    table.columns = [
+        name.lower() if name.lower() in ("seed", "diverged") else name for name in table
+    ]
     for line in (footer := _footer(table)):
         notes.append(f"line {line} of {path} is left out: it is no episode")
     table = as_numbers(table.drop(footer) if footer else table, MEASURED, path)
     for name in ("run", "episode"):
         refuse_cells(table[name], table[name] % 1 != 0, path, "give a whole number")
     refuse_cells(table["steps"], table["steps"] % 1 > 0, path, "give a whole number")
-    table = table.sort_values(["run", "episode"], kind="stable")
+    if ((step := table["run"].diff()) < 0).any() or (table["episode"].diff()[step == 0] < 0).any():
+        table = table.sort_values(["run", "episode"], kind="stable")
     same_run = table["run"].diff() == 0
     expected = (table["episode"].shift() + 1).where(same_run, table["episode"].min())
     in_turn = "each run must have its episodes once each and with no gap"
     refuse_cells(table["episode"], table["episode"] != expected, path, in_turn)
 
-    # What varies within a run, such as a comment or a row number, is no label of the run.
     for name in table.columns.difference(MEASURED):
-        cells = np.asarray(table[name].array)
-        if name.startswith("Unnamed: ") or (cells[1:] != cells[:-1])[same_run.to_numpy()[1:]].any():
-            if name in ("seed", "diverged") or "." in name:
-                raise ValueError(f"{path}: {name} changes within a run; give each run one value")
+        changes = same_run & (table[name] != table[name].shift())
+        # Row numbers have no name, and comments are added on the right.
+        added = table.columns.get_loc(name) > table.columns.get_loc("return")
+        if name.startswith("Unnamed: ") or (added and changes.any() and name != "diverged"):
             notes.append(f"the column {name!r} of {path} is left out: it does not label runs")
             del table[name]
+        else:
+            refuse_cells(table[name], changes, path, "it must be the same throughout a run")
     if "diverged" in table:
         words = {text: TRUTH.get(text.lower()) for text in table["diverged"].unique()}
         flags = table["diverged"].map(words)
         refuse_cells(table["diverged"], flags.isna(), path, "give True or False")
         table["diverged"] = flags.astype(bool)
+    if "seed" in table:
+        codes, texts = table["seed"].factorize()
+        seeds = pd.to_numeric(texts.astype(object), errors="coerce").astype("Int64")
+        table["seed"] = seeds.array.take(codes)
     return table
 
 
@@ -53,7 +61,8 @@ def _footer(table: pd.DataFrame) -> list[int]:
             follows = last["run"] == before["run"] and last["episode"] == before["episode"] + 1
             if follows or last["episode"] == 1:
                 break
-            if last["steps"] != pd.to_numeric(table["steps"].iloc[:-1], errors="coerce").sum():
+            above = pd.to_numeric(table["steps"].iloc[:-1].astype(object), errors="coerce")
+            if last["steps"] != above.sum():
                 break
         lines.append(table.index[-1])
         table = table.iloc[:-1]

@@ -30,11 +30,15 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 def read_csv(path: Path, numeric: Collection[str] = ()) -> pd.DataFrame:
     """Undo `write_csv`. Columns are text, even "NA" and "50", unless named in `numeric`."""
-    return as_numbers(read_cells(path, numeric), numeric, path).reset_index(drop=True)
+    table = as_numbers(read_cells(path, numeric), numeric, path).reset_index(drop=True)
+    return table.astype({name: "str" for name in table if name not in numeric})
 
 
 def read_cells(path: Path, numeric: Collection[str]) -> pd.DataFrame:
-    """The rows that are not empty, by line number. A `numeric` column may still hold text."""
+    """The rows that are not empty, by line number. A `numeric` column may still hold text.
+
+    Text becomes categories, which are several times faster to work with.
+    """
     try:
         skipped, separator = _header(path, numeric)
         options = {"sep": separator, "skiprows": skipped, "index_col": False}
@@ -45,7 +49,7 @@ def read_cells(path: Path, numeric: Collection[str]) -> pd.DataFrame:
         parsed = [name for name in names if names[name] in numeric and separator == ","]
         table = pd.read_csv(
             path,
-            dtype={name: "str" for name in names if name not in parsed},
+            dtype={name: object for name in names if name not in parsed},
             keep_default_na=False,
             na_values={name: ["", "nan"] for name in parsed},
             skip_blank_lines=False,
@@ -56,6 +60,8 @@ def read_cells(path: Path, numeric: Collection[str]) -> pd.DataFrame:
         raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from None
     if missing := [name for name in numeric if list(table).count(name) != 1]:
         raise ValueError(f"{path} must have one column {missing[0]}, got {list(table)}")
+    # Not in `read_csv`, which would make numbers and truth values of the categories.
+    table = table.astype({names[name]: "category" for name in names if name not in parsed})
     table.index += skipped + 2
     table = _rewrite_text(_rewrite_text(table, r"^ +| +$", ""), f"^'{FORMULA}", "")
     if separator != ",":
@@ -70,7 +76,7 @@ def read_cells(path: Path, numeric: Collection[str]) -> pd.DataFrame:
 def as_numbers(table: pd.DataFrame, names: Collection[str], path: Path) -> pd.DataFrame:
     """`read_cells`' table with those columns as floats. An empty cell is NaN."""
     for name in names:
-        cells = table[name]
+        cells = table[name] if table[name].dtype.kind in "if" else table[name].astype(object)
         numbers = pd.to_numeric(cells, errors="coerce").astype(float)
         gaps = cells[numbers.isna()].dropna()
         refuse_cells(gaps, ~gaps.isin(["", "nan"]), path, "give a plain number, such as 1234.5")
@@ -99,7 +105,9 @@ def _header(path: Path, names: Collection[str]) -> tuple[int, str]:
 def _refuse_thousands(table: pd.DataFrame, path: Path) -> None:
     """Where the decimal mark is not known, 1.000 and 1,000 may each be one or a thousand."""
     for _, cells in table.items():
-        marked = cells.drop_duplicates().loc[lambda text: text.str.contains(r"\d[.,]\d")]
+        marked = (
+            cells.drop_duplicates().astype(str).loc[lambda text: text.str.contains(r"\d[.,]\d")]
+        )
         if (unclear := marked.str.fullmatch(THOUSANDS)).all():
             remedy = "that may be thousands or decimals, so save with commas between the columns"
             refuse_cells(marked, unclear, path, remedy)
@@ -111,7 +119,7 @@ def _rewrite_text(table: pd.DataFrame, pattern: str, replacement: str) -> pd.Dat
         texts = [value for value in table[name].unique() if isinstance(value, str)]
         changes = {t: re.sub(pattern, replacement, t) for t in texts if re.search(pattern, t)}
         if changes:
-            table[name] = table[name].replace(changes)
+            table[name] = table[name].map(lambda cell, new=changes: new.get(cell, cell))
     return table
 
 

@@ -95,11 +95,9 @@ def _section(
 ) -> Section:
     conditions = condition_columns(episodes)
     labels = [name for name in conditions if not is_setting(name)]
-    # Categories are grouped many times faster than text.
-    compact = episodes.astype(dict.fromkeys(conditions, "category"))
-    compact = fill_unplayed(compact, metric, diverged_as)
-    runs = run_means(compact, metric, change).astype(dict.fromkeys(conditions, "str"))
-    return Section(metric, compact, runs, summarise(runs), labels, conditions)
+    episodes = fill_unplayed(episodes, metric, diverged_as)
+    runs = run_means(episodes, metric, change)
+    return Section(metric, episodes, runs, summarise(runs), labels, conditions)
 
 
 def _text(sections: list[Section], notes: list[str]) -> str:

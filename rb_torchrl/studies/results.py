@@ -84,10 +84,12 @@ def load_results(*paths: str | Path) -> pd.DataFrame:
     runs = episodes.groupby([episodes.index.get_level_values(0), "run"], sort=False).ngroup()
     episodes = episodes.reindex(columns=[*condition_columns(episodes), *COLUMNS]).assign(
         run=runs.to_numpy(),
-        seed=lambda table: pd.to_numeric(table["seed"]).astype("Int64"),
+        seed=lambda table: table["seed"].astype("Int64"),
     )
-    conditions = dict.fromkeys(condition_columns(episodes), "")
-    episodes = episodes.reset_index(drop=True).fillna(conditions).astype({"episode": int})
+    episodes = episodes.reset_index(drop=True).astype({"episode": int})
+    for name in condition_columns(episodes):
+        codes, texts = episodes[name].factorize()  # A gap gets the code -1.
+        episodes[name] = pd.Index([*texts, ""]).array.take(codes)
     episodes.attrs["notes"] = notes
     for note in notes:
         print(f"Note: {note}", file=sys.stderr)

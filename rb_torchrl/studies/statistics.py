@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,20 +10,24 @@ from scipy import stats
 from rb_torchrl.studies.results import FLAGS, LOWER_IS_BETTER, condition_columns
 
 RESAMPLES = 2000
-interquartile_mean = partial(stats.trim_mean, proportiontocut=0.25)
 
 
 def by_metric(episodes: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """The episodes that steps should score, and those that return should, as the runs recorded."""
-    metrics = episodes["scored_by"].copy()
-    for _, source in grouped(episodes[metrics == ""], ["source"] * ("source" in episodes)):
-        metrics[source.index] = fitting_metric(source)
+    runs = episodes.drop_duplicates("run").set_index("run")
+    metrics = runs["scored_by"].copy()
+
+    def episodes_of(chosen: pd.Index) -> pd.DataFrame:
+        return episodes if len(chosen) == len(runs) else episodes[episodes["run"].isin(chosen)]
+
+    for _, source in grouped(runs[metrics == ""], ["source"] * ("source" in runs)):
+        metrics[source.index] = fitting_metric(episodes_of(source.index))
     # Where a goal pays 1 and only a timeout misses it, the return cannot tell fast from slow.
-    by_return = episodes[episodes["scored_by"] == "return"]
-    if set(by_return["return"].dropna().unique()) <= {0, 1}:
-        metrics[by_return.index] = fitting_metric(by_return)
-    parts = {metric: metrics == metric for metric in LOWER_IS_BETTER}
-    return {metric: episodes[rows] for metric, rows in parts.items() if rows.any()}
+    by_return = runs.index[runs["scored_by"] == "return"]
+    if (paid := episodes_of(by_return))["return"].dropna().isin([0, 1]).all():
+        metrics[by_return] = fitting_metric(paid)
+    parts = {metric: runs.index[metrics == metric] for metric in LOWER_IS_BETTER}
+    return {metric: episodes_of(part) for metric, part in parts.items() if len(part)}
 
 
 def fitting_metric(episodes: pd.DataFrame) -> str:
@@ -83,6 +86,13 @@ def interval(
     return estimate, low, high
 
 
+def interquartile_mean(sample: np.ndarray, axis: int) -> np.ndarray:
+    """As `scipy.stats.trim_mean(sample, 0.25)`, whose partition is slower than a sort."""
+    ordered = np.moveaxis(np.sort(sample, axis), axis, -1)
+    cut = (count := ordered.shape[-1]) // 4
+    return np.where(np.isnan(ordered[..., -1]), np.nan, ordered[..., cut : count - cut].mean(-1))
+
+
 def ratio_of_means(top: np.ndarray, bottom: np.ndarray, axis: int) -> np.ndarray:
     return top.mean(axis) / bottom.mean(axis)
 
@@ -120,5 +130,5 @@ def grouped(table: pd.DataFrame, columns: Sequence[str]) -> list[tuple[dict, pd.
     """The groups of `table` in order of appearance; with no columns, the whole of it."""
     if not columns:
         return [({}, table)]
-    groups = table.groupby(list(columns), sort=False, observed=True)
+    groups = table.groupby(list(columns), sort=False)
     return [(dict(zip(columns, values, strict=True)), group) for values, group in groups]

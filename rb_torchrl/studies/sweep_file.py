@@ -14,6 +14,7 @@ import yaml
 from jsonargparse import get_loader
 
 from rb_torchrl.limits import MOST_RUNS, MOST_SETTINGS
+from rb_torchrl.shipped import refuse_repeated_keys
 from rb_torchrl.studies.files import read_csv
 from rb_torchrl.studies.results import COLUMNS, SEEDING, is_setting
 from rb_torchrl.studies.search import check_choices, grid_points, random_points
@@ -81,7 +82,8 @@ class _Cell:
 
 def read_sweep(path: Path) -> list[Trial]:
     try:
-        return expand(load_yaml(path.read_text(encoding="utf-8-sig")), path.parent)
+        refuse_repeated_keys(yaml.compose(text := path.read_text(encoding="utf-8-sig")))
+        return expand(load_yaml(text), path.parent)
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -217,16 +219,22 @@ def _tuned(path: Path) -> pd.DataFrame:
 
 def _tuned_settings(tuned: pd.DataFrame, labels: dict[str, str]) -> list[dict[str, Any]]:
     """The settings in each row of `tuned` that agrees with `labels` on the axes it has."""
+    axes = {axis.lower(): name for axis, name in labels.items()}
     rows = [
         row
         for row in tuned.to_dict("records")
-        if all(row.get(axis, name).strip() == name for axis, name in labels.items())
+        if all(axes.get(column.lower(), text) == text for column, text in row.items())
     ]
     if not rows:
         raise ValueError(f"tuned has no row for {labels}; it needs one or more")
-    return [
-        {k: load_yaml(text) for k, text in row.items() if is_setting(k) and text} for row in rows
-    ]
+    return [{k: _tuned_value(t) for k, t in row.items() if is_setting(k) and t} for row in rows]
+
+
+def _tuned_value(text: str) -> Any:
+    if text.startswith("#"):  # A spreadsheet's #N/A would be a comment, and so None.
+        return text
+    # pandas writes the whole numbers of a column with gaps as 5000.0.
+    return load_yaml(text.removesuffix(".0") if text[0].isdigit() else text)
 
 
 def _mapping(value: Any, where: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:

@@ -194,6 +194,7 @@ def test_a_wrong_path_is_named(tmp_path, monkeypatch, arguments, message):
         ("run,episode,steps,return\n0,1,5,1\n\n0,1,5,1", "line 4: .*once each"),
         ("run,episode,steps,return\n0,1,5,1\n0,3,6,1", "line 3: .*no gap"),
         ("run,episode,steps,return\n0,1,5,1\n0,2,6,1\n0,1.5,5.5,1", "line 4: .*whole"),
+        ("agent,run,episode,steps,return\nper,0,1,5,1\nPer,0,2,5,1", "line 3: agent is 'Per'"),
         ("diverged,run,episode,steps,return\nWAHR,0,1,5,1", "line 2: diverged is 'WAHR'"),
         ("run,episode,steps,return\n0,1,many,3", "many"),
         ("run,episode,steps,return\n0,1,5,1\n0,2,5", "no return"),
@@ -222,11 +223,12 @@ PLAIN = "".join(",".join(row) + "\n" for row in SWEPT)
     [
         PLAIN.replace(",", "\t"),
         PLAIN.replace(",", ";").replace("0.", "0,").replace("1.5", "1,5"),
-        "\ufeffMy runs\n\n" + PLAIN.replace(",", ", ").replace("run", "Run").replace("ue", "UE"),
+        "\ufeffMy runs\n\n"
+        + PLAIN.replace(",", ", ").replace("run", "Run").replace("ue", "UE").replace("div", "Div"),
         PLAIN.replace("\n", ",\r\n,,,,,,,\r\n"),
         PLAIN + "Total,28,,2,6,60,-0.75",
         PLAIN + ",,,Total,,60,-0.75",
-        "".join(",".join([f"note {n}", *SWEPT[n]]) + "\n" for n in (0, 2, 1, 4, 3)),
+        "".join(",".join([str(n or ""), *SWEPT[n], f"note {n}"]) + "\n" for n in (0, 2, 1, 4, 3)),
     ],
 )
 def test_a_file_that_a_spreadsheet_saved_reads_the_same(tmp_path, text):

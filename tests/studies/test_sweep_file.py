@@ -27,7 +27,7 @@ def test_a_plain_grid_with_numbers_as_people_write_them(tmp_path):
 
 
 def test_later_variants_win_and_tuned_settings_fill_in(tmp_path):
-    (tmp_path / "best.csv").write_text("agent,model.gamma,model.hidden\n50,0.5,[4]\nNA,0.25,\n")
+    (tmp_path / "best.csv").write_text("Agent;model.gamma;model.hidden\n50;0,5;[4]\nNA;0,25;\n")
     first, *rest = read(
         tmp_path,
         """
@@ -50,12 +50,13 @@ def test_later_variants_win_and_tuned_settings_fill_in(tmp_path):
 
 
 def test_every_matching_tuned_row_is_tried_and_a_total_of_runs_is_shared(tmp_path):
-    (tmp_path / "best.csv").write_text("agent,model.lr\na,1\na,2\na,3\nb,4\n")
+    (tmp_path / "best.csv").write_text("agent,model.lr\na,1\na,2\na,3\nb,4.0\n")
     text = "config: c\ntuned: best.csv\nseeds: {first: 5, total: 7}\naxes: {agent: {a: , b: }}"
     assert [(t.searched["model.lr"], t.seeds) for t in read(tmp_path, text)] == [
         *((lr, (5, 6)) for lr in (1, 2, 3)),
         (4, (5, 6, 7, 8, 9, 10, 11)),
     ]
+    assert type(read(tmp_path, text)[-1].searched["model.lr"]) is int
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,7 @@ def test_every_matching_tuned_row_is_tried_and_a_total_of_runs_is_shared(tmp_pat
     [
         ("", "no config"),
         ("config: [a", "sweep.yaml"),
+        ("config: a\nset: {a.a: 1}\nset: {a.b: 2}", "'set' a second time"),
         ("config: a\ngird: {}", "'gird'.*grid"),
         ("config: a\ngrid: {lr: [1]}", "grid.lr.*model.lr"),
         ("config: a\ngrid: {model.lr: 1}", "grid.model.lr is 1.*list"),
