@@ -54,15 +54,13 @@ def _footer(table: pd.DataFrame) -> list[int]:
     """The last lines, if they have no run or episode, or hold the totals of those above."""
     lines = []
     while len(table) > 1:
-        last, before = (
-            pd.to_numeric(table.iloc[row][list(MEASURED)], errors="coerce") for row in (-1, -2)
-        )
-        if last[["run", "episode"]].notna().all():
-            follows = last["run"] == before["run"] and last["episode"] == before["episode"] + 1
-            if follows or last["episode"] == 1:
+        cells = table.tail(2)[list(MEASURED[:3])].to_numpy(object).ravel()
+        run_before, episode_before, _, run, episode, steps = pd.to_numeric(cells, errors="coerce")
+        if pd.notna(run) and pd.notna(episode):
+            if episode == 1 or (run, episode) == (run_before, episode_before + 1):
                 break
             above = pd.to_numeric(table["steps"].iloc[:-1].astype(object), errors="coerce")
-            if last["steps"] != above.sum():
+            if steps != above.sum():
                 break
         lines.append(table.index[-1])
         table = table.iloc[:-1]

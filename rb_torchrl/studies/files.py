@@ -5,6 +5,7 @@ from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from rb_torchrl.atomic import replacing
@@ -67,21 +68,22 @@ def read_cells(path: Path, numeric: Collection[str]) -> pd.DataFrame:
     if separator != ",":
         _refuse_thousands(table[list(numeric)], path)
         table = _rewrite_text(table, DECIMAL_COMMA, r"\1.\2")
-    empty = table
-    for name in table:
-        empty = empty[empty[name].isna() | (empty[name] == "")]
-    return table.drop(empty.index) if len(empty) else table
+    empty = np.ones(len(table), bool)
+    for _, cells in table.items():
+        if empty.any():
+            empty[empty] = (cells[empty].isna() | (cells[empty] == "")).to_numpy()
+    return table[~empty] if empty.any() else table
 
 
 def as_numbers(table: pd.DataFrame, names: Collection[str], path: Path) -> pd.DataFrame:
     """`read_cells`' table with those columns as floats. An empty cell is NaN."""
-    for name in names:
-        cells = table[name] if table[name].dtype.kind in "if" else table[name].astype(object)
-        numbers = pd.to_numeric(cells, errors="coerce").astype(float)
-        gaps = cells[numbers.isna()].dropna()
-        refuse_cells(gaps, ~gaps.isin(["", "nan"]), path, "give a plain number, such as 1234.5")
+    for name in (name for name in names if table[name].dtype.kind not in "if"):
+        cells = table[name].astype(object)
+        numbers = pd.to_numeric(cells, errors="coerce")
+        wrong = numbers.isna() & cells.notna() & ~cells.isin(["", "nan"])
+        refuse_cells(cells, wrong, path, "give a plain number, such as 1234.5")
         table = table.assign(**{name: numbers})
-    return table
+    return table.astype(dict.fromkeys(names, float))
 
 
 def refuse_cells(cells: pd.Series, wrong: pd.Series, path: Path, remedy: str) -> None:
@@ -105,9 +107,8 @@ def _header(path: Path, names: Collection[str]) -> tuple[int, str]:
 def _refuse_thousands(table: pd.DataFrame, path: Path) -> None:
     """Where the decimal mark is not known, 1.000 and 1,000 may each be one or a thousand."""
     for _, cells in table.items():
-        marked = (
-            cells.drop_duplicates().astype(str).loc[lambda text: text.str.contains(r"\d[.,]\d")]
-        )
+        texts = cells.drop_duplicates().astype(str)
+        marked = texts[texts.str.contains(r"\d[.,]\d")]
         if (unclear := marked.str.fullmatch(THOUSANDS)).all():
             remedy = "that may be thousands or decimals, so save with commas between the columns"
             refuse_cells(marked, unclear, path, remedy)

@@ -1,5 +1,6 @@
 """Loads the episodes of sweeps and fits as one tidy table."""
 
+import csv
 import json
 import os
 import sys
@@ -99,10 +100,11 @@ def load_results(*paths: str | Path) -> pd.DataFrame:
 def _recorded_metrics(table: pd.DataFrame, file: Path) -> pd.Series | str:
     if not (path := file.with_name(SCORING_FILE)).exists():
         return ""
-    metrics = read_csv(path, ["run"]).drop_duplicates("run").set_index("run").get("scored_by")
-    if metrics is None or not metrics.isin([*LOWER_IS_BETTER, ""]).all():
-        raise ValueError(f"{path} must have a column scored_by that holds steps or return")
-    return table["run"].map(metrics).fillna("")
+    with path.open(encoding="utf-8-sig", newline="") as lines:
+        rows = list(csv.reader(lines))[1:]
+    if not all(len(r) == 2 and r[0].isdecimal() and r[1] in (*LOWER_IS_BETTER, "") for r in rows):
+        raise ValueError(f"{path} must have rows such as 0,steps or 0,return; mend or remove it")
+    return table["run"].map({int(run): metric for run, metric in rows}).fillna("")
 
 
 def _latest(path: Path) -> Path:

@@ -101,19 +101,22 @@ def summarise(runs: pd.DataFrame) -> pd.DataFrame:
     """From `run_means`, one row for each condition and phase."""
     phases = [phase for phase in ("overall", "before", "after") if phase in runs]
     conditions = condition_columns(runs.drop(columns=phases))
+    columns = {name: runs[name].to_numpy() for name in runs}
+    numbers = runs.groupby(conditions, sort=False).ngroup() if conditions else np.zeros(len(runs))
     rows, samples = [], []
-    for condition, group in grouped(runs, conditions):
+    for group in runs.groupby(np.asarray(numbers)).indices.values():
+        condition = {name: columns[name][group[0]] for name in conditions}
+        counts = {"runs": len(group), **{flag: int(columns[flag][group].sum()) for flag in FLAGS}}
         for phase in phases:
-            counts = {"runs": len(group), **{flag: int(group[flag].sum()) for flag in FLAGS}}
             rows.append({**condition, "phase": phase, **counts})
-            samples.append(group[phase].to_numpy())
+            samples.append(columns[phase][group])
     summary = pd.DataFrame(rows)
     # Samples of one size share a call: a sweep can have a thousand conditions.
     for _, alike in summary.groupby("runs"):
         stacked = np.stack([samples[row] for row in alike.index])
         for name, statistic in (("mean", np.mean), ("iqm", interquartile_mean)):
-            columns = [name, f"{name}_low", f"{name}_high"]
-            summary.loc[alike.index, columns] = np.stack(interval(stacked, statistic=statistic), 1)
+            figures = [name, f"{name}_low", f"{name}_high"]
+            summary.loc[alike.index, figures] = np.stack(interval(stacked, statistic=statistic), 1)
     return summary
 
 
