@@ -1,5 +1,5 @@
 # Whether recency itself costs anything in the walk with decaying epsilon: PER's tuned setting and
-# Recency PER's, each with and without it. docs/results.md reads the result.
+# Recency PER's, each with and without it. docs/paper.md reads the result.
 #
 #   rb-torchrl sweep paper/causes_decay && rb-torchrl report logs/causes_decay
 config: random_walk

@@ -1,5 +1,5 @@
 # Why our figures differ from the paper's. The authors' own code has eight columns in its maze, and
-# no biases in its network. docs/results.md reads the result.
+# no biases in its network. docs/paper.md reads the result.
 #
 #   rb-torchrl sweep paper/causes_maze && rb-torchrl report logs/causes_maze --change 150
 axes:

@@ -1,5 +1,5 @@
 # The constant-epsilon walk with no biases, as in the authors' own code. step_sizes.yaml has the same
-# runs with them, and docs/results.md compares the two.
+# runs with them, and docs/paper.md compares the two.
 #
 #   rb-torchrl sweep paper/causes_walk && rb-torchrl report logs/causes_walk
 config: random_walk_constant

@@ -3,12 +3,10 @@
 #   rb-torchrl sweep paper/refining_maze && rb-torchrl sweep paper/refining_walk
 #   rb-torchrl report logs/refining_maze logs/refining_walk --top 4 --out logs/refining
 #   cp logs/refining/best.csv configs/paper/refined.csv
-#   cp logs/refining/runs.csv configs/paper/runs/refining.csv
 #
 #   rb-torchrl sweep paper/finals && rb-torchrl sweep paper/refined_finals
 #   rb-torchrl report logs/finals logs/refined_finals --out logs/tuned
 #   cp logs/tuned/best.csv configs/paper/tuned.csv
-#   cp logs/tuned/runs.csv configs/paper/runs/finals.csv
 tuned: refined.csv
 set: {model.sampler.similarity: exact}
 axes:

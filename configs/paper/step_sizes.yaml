@@ -1,7 +1,7 @@
 # The paper's Figures 4 and 7. Most of these runs are also the tuning's, whose folder has them.
 #
 #   rb-torchrl sweep paper/step_sizes --out logs/tuning && rb-torchrl report logs/tuning
-#   cp logs/tuning/report/runs.csv configs/paper/runs/step_sizes.csv
+#   cp logs/tuning/report/runs.csv configs/paper/step_sizes.csv
 seeds: {first: 1000, count: 6}
 set: {model.sampler.similarity: exact}
 grid:

@@ -1,10 +1,9 @@
-# The first round of the tuning; docs/results.md lists the others. On each task, every agent has the
+# The first round of the tuning; docs/paper.md lists the others. On each task, every agent has the
 # same total of runs. All try the paper's eight step sizes. PER and Recency PER also try random
 # points of its other ranges, and so have fewer seeds for each setting.
 #
 #   rb-torchrl sweep paper/tuning && rb-torchrl report logs/tuning --top 4
 #   cp logs/tuning/report/best.csv configs/paper/finalists.csv
-#   cp logs/tuning/report/runs.csv configs/paper/runs/tuning.csv
 set:
   # With tau = 0 the similarity changes no probability, and agents that share it share a population.
   model.sampler.similarity: exact

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from rb_torchrl.limits import machine_memory, require_memory, require_room
+from rb_torchrl.limits import SLOT_BYTES, machine_memory, require_memory
 from rb_torchrl.studies.files import write_csv
 from rb_torchrl.studies.plan import Run, pack, resolve
 from rb_torchrl.studies.results import (
@@ -90,7 +90,8 @@ def _resolve(trials: Sequence[Trial], workers: Workers) -> list[Run]:
         for _ in range(needed - 1):
             workers.submit(_load_trainer)
         runs = reading.result()
-        require_room(1, max(run.capacity for run in runs), 1)
+        capacity = max(run.capacity for run in runs)
+        require_memory(capacity * SLOT_BYTES, f"a capacity of {capacity:,}", "lower model.capacity")
     else:
         runs = resolve(trials)
     count = sum(run.episodes for run in runs)

@@ -297,6 +297,11 @@ def test_what_cannot_fit_is_refused_with_its_size(monkeypatch, config, setting, 
         build_module(config)
 
 
+def test_a_sweep_with_too_many_episodes_is_refused_before_it_trains(tmp_path):
+    with pytest.raises(ValueError, match="a table of 8,000,000,000,000 episodes would need"):
+        run(tmp_path, set={"trainer.max_epochs": 10**12})
+
+
 @pytest.mark.parametrize(
     ("address", "variable"), [("local", ""), ("", ""), ("auto", "local"), ("local://a:1", "")]
 )
