@@ -3,21 +3,21 @@ BIN := .venv/bin
 
 .PHONY: train test lint wheel bench gpu-wheels gpu
 
-train: .venv/.installed
+train: .venv/.train
 	$(BIN)/rb-torchrl fit --config configs/blocking_maze.yaml
 
-test: .venv/.installed
+test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
-lint: .venv/.installed
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-wheel: .venv/.installed
+wheel: .venv/.dev
 	.ci/check-wheel
 
-bench: .venv/.installed
+bench: .venv/.bench
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.replay_speed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.interface_speed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.slice_speed
@@ -37,8 +37,9 @@ gpu:
 	PYTHONPATH=.wheels/site $(PYTHON) -m pytest -q -m cuda
 	PYTHONPATH=.wheels/site $(PYTHON) -m benchmarks.replay_speed --parts cuda
 
-.venv/.installed: pyproject.toml
+# `.venv/.NAME` records that the extra NAME of pyproject.toml is installed.
+.venv/.%: pyproject.toml
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(PIP_OPTIONS) --editable ".[dev]"
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) --editable ".[$*]"
 	touch $@

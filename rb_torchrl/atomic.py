@@ -2,6 +2,7 @@
 
 import glob
 import os
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,11 @@ from pathlib import Path
 
 # A temporary file that has not grown for this long was left by a process that was killed.
 ABANDONED_SECONDS = 3600
+
+
+def can_map() -> bool:
+    """Whether a file may be mapped to read it. On Windows it could then not be replaced."""
+    return sys.platform != "win32"
 
 
 @contextmanager

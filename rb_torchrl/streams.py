@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numba import njit
+
+from rb_torchrl.jit import kernel
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-@njit(cache=True)
+@kernel
 def mix(bits: np.uint64) -> np.uint64:
     """SplitMix64's finaliser: a bijection in which each input bit moves every output bit."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -16,13 +17,13 @@ def mix(bits: np.uint64) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
-@njit(cache=True)
+@kernel
 def unit_interval(bits: np.uint64) -> np.float64:
     """The number in [0, 1) that the top 53 bits spell."""
     return np.float64(bits >> np.uint64(11)) * 2.0**-53
 
 
-@njit(cache=True)
+@kernel
 def _fill(state: np.ndarray, runs: np.ndarray, numbers: np.ndarray) -> None:
     for row, run in enumerate(runs):
         bits = np.uint64(state[run])

@@ -10,6 +10,7 @@ import yaml
 
 from rb_torchrl.agent import recipes
 from rb_torchrl.agent.checks import budget, require
+from rb_torchrl.atomic import can_map
 from rb_torchrl.replay.saving.migrations import FORMAT
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def read_checkpoint(source: Source, mapped: bool = False) -> dict[str, Any]:
     """A checkpoint's content, on the CPU. If `mapped`, tensors are read only when they are used."""
     if isinstance(source, str | Path) and not Path(source).is_file():
         raise FileNotFoundError(f"the checkpoint must be a file, got {str(source)!r}")
+    mapped = mapped and can_map()
     try:
         checkpoint = dict(torch.load(source, map_location="cpu", weights_only=True, mmap=mapped))
     except Exception as error:  # torch raises a different kind for each sort of damage

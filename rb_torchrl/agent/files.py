@@ -18,8 +18,21 @@ CSV_SECONDS = 10.0
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Windows cannot replace a file that a spreadsheet has open, so NAME.new.csv stands in."""
+    lines, stand_in = [header, *rows], path.with_suffix(".new.csv")
+    try:
+        _write_lines(path, lines)
+    except PermissionError:
+        _write_lines(stand_in, lines)
+        rank_zero_warn(f"{path} is open in another program, so the results go to {stand_in.name}.")
+    else:
+        with suppress(PermissionError):
+            stand_in.unlink(missing_ok=True)
+
+
+def _write_lines(path: Path, lines: list[Sequence[object]]) -> None:
     with replacing(path) as partial, partial.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([header, *rows])
+        csv.writer(file, lineterminator="\n").writerows(lines)
 
 
 def log_folder(trainer: Trainer) -> Path:

@@ -5,11 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from numba import njit
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, OneHot, Unbounded
 
 from rb_torchrl.envs.base import ConfigurableEnv
+from rb_torchrl.jit import kernel
 from rb_torchrl.replay import private
 from rb_torchrl.streams import Streams
 
@@ -20,7 +20,7 @@ CELL_PIXELS = 16
 CELL, LAYOUT, STEPS, EPISODES = range(4)
 
 
-@njit(cache=True)
+@kernel
 def _move(
     state: np.ndarray,
     copies: np.ndarray,

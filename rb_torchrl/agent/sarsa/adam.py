@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
+
+from rb_torchrl.jit import kernel, routine
 
 BETA1, BETA2 = 0.9, 0.999
 # As float32, or the compiled loop would compute in float64 at half the speed.
@@ -20,10 +21,10 @@ def _adam(weight: Any, mean: Any, square: Any, grad: Any, size: Any, unbias: Any
     return weight - size * mean / (square**HALF * unbias + EPS), mean, square
 
 
-_adam_of_numbers = njit(inline="always", error_model="numpy")(_adam)
+_adam_of_numbers = routine(_adam, inline="always")
 
 
-@njit(cache=True, error_model="numpy")
+@kernel
 def _adam_in_place(
     weights: np.ndarray, means: np.ndarray, squares: np.ndarray, grads: np.ndarray, rates: Any
 ) -> None:
@@ -37,7 +38,7 @@ def _adam_in_place(
             )
 
 
-@njit(cache=True)
+@kernel
 def _rates(lr: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Each run's bias-corrected step size, and the correction of its root mean square."""
     rates = np.empty((2, len(lr)), np.float32)

@@ -1,14 +1,15 @@
 """The epsilon-greedy policy."""
 
 import numpy as np
-from numba import njit
+
+from rb_torchrl.jit import kernel
 
 # Where no reward is met, values decay until Adam's updates underflow, near 1e-33. What is left of
 # their order would then send the agent the same way for ever, so such differences are ties.
 TIE = 1e-20
 
 
-@njit(cache=True)
+@kernel
 def epsilon_greedy(values: np.ndarray, epsilon: np.ndarray, chance: np.ndarray) -> np.ndarray:
     """Actions [runs, rows] for `values` [runs, rows, actions], with ties broken at random.
 
@@ -33,7 +34,7 @@ def epsilon_greedy(values: np.ndarray, epsilon: np.ndarray, chance: np.ndarray) 
     return actions
 
 
-@njit(cache=True)
+@kernel
 def epsilon_schedule(ended: np.ndarray, schedules: np.ndarray) -> np.ndarray:
     """Epsilon in each run's present episode and in its next one, [runs, 2].
 

@@ -6,12 +6,17 @@ order.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
+
+from rb_torchrl.jit import kernel
+
+# A kernel in which a product and a sum may be one instruction.
+fused = partial(kernel, fastmath={"contract"})
 
 
 def differentiable_values(states: Tensor, weights: Sequence[Tensor]) -> Tensor:
@@ -40,7 +45,7 @@ class _Values(torch.autograd.Function):
         return None, *map(torch.from_numpy, (*first, *grads))
 
 
-@njit(cache=True)
+@kernel
 def values(states: np.ndarray, weights: tuple[np.ndarray, ...]) -> np.ndarray:
     """The whole network's output, for passes that need no gradient."""
     outputs = _look_up(states, weights[0], weights[1])
@@ -49,7 +54,7 @@ def values(states: np.ndarray, weights: tuple[np.ndarray, ...]) -> np.ndarray:
     return outputs
 
 
-@njit(cache=True)
+@kernel
 def _look_up(states: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     runs, rows = states.shape
     if runs != len(weight) or states.min() < 0 or states.max() >= weight.shape[1]:
@@ -62,7 +67,7 @@ def _look_up(states: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.nda
     return outputs
 
 
-@njit(cache=True)
+@kernel
 def _sum_by_state(states: np.ndarray, grad: np.ndarray, inputs: int) -> tuple[np.ndarray, ...]:
     runs, rows, units = grad.shape
     weight = np.zeros((runs, inputs, units), np.float32)
@@ -75,7 +80,7 @@ def _sum_by_state(states: np.ndarray, grad: np.ndarray, inputs: int) -> tuple[np
     return weight, bias
 
 
-@njit(cache=True, fastmath={"contract"})
+@fused
 def _linear_of_relu(inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     """`relu(inputs) @ weight + bias`, from the positive inputs alone, four at a time."""
     runs, rows, width = inputs.shape
@@ -100,7 +105,7 @@ def _linear_of_relu(inputs: np.ndarray, weight: np.ndarray, bias: np.ndarray) ->
     return outputs
 
 
-@njit(cache=True, fastmath={"contract"})
+@fused
 def _back_through(
     inputs: np.ndarray, weight: np.ndarray, grad: np.ndarray
 ) -> tuple[np.ndarray, ...]:

@@ -11,7 +11,7 @@ from typing import IO, Any
 import torch
 from filelock import FileLock
 
-from rb_torchrl.atomic import replacing
+from rb_torchrl.atomic import can_map, replacing
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted, whole
 
 
@@ -28,7 +28,7 @@ def read(path: Path) -> dict[str, Any]:
         # torch opens a mapped file twice, so read again if another save has replaced it meanwhile.
         with path.open("rb") as held:
             try:
-                state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+                state = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map())
             except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
                 if _is_still(held, path):
                     raise ValueError(
