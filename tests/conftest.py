@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 # Ray reads these when TorchRL imports it. They keep it on loopback, and quiet.
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
@@ -8,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from rb_torchrl.replay import RecencyPrioritizedSampler
-from rb_torchrl.replay.stores.dense import DenseStore
+from tests.pretend_gpu import PretendGpu
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
@@ -24,16 +25,16 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_sweep.py")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-
-
-class DenseSampler(RecencyPrioritizedSampler):
-    """The store that serves CUDA, on any device."""
-
-    def new_store(self, capacity, rule, device):
-        return DenseStore(capacity, rule, self.max_within_buffer, device)
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """Tests that are marked `cuda` run on a pretend GPU where there is no real one."""
+    if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
+        if request.node.get_closest_marker("slow_to_pretend"):
+            pytest.skip("needs a GPU")
+        with PretendGpu() as pretend:
+            yield pretend
+    else:
+        yield None
 
 
 @pytest.fixture(params=["cpu", CUDA])
@@ -41,13 +42,9 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture(params=["tree", "dense", CUDA])
+@pytest.fixture(params=["cpu", CUDA])
 def make_sampler(request):
-    """Builds samplers with each store. Their storage belongs on `make_sampler.device`."""
-
-    def make(*args, **kwargs):
-        kind = DenseSampler if request.param == "dense" else RecencyPrioritizedSampler
-        return kind(*args, **kwargs)
-
-    make.device = torch.device("cuda" if request.param == "cuda" else "cpu")
+    """Builds samplers, whose storage belongs on `make_sampler.device`."""
+    make = partial(RecencyPrioritizedSampler)
+    make.device = torch.device(request.param)
     return make

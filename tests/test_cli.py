@@ -29,7 +29,6 @@ SMALL = {
     "model.runs": 3,
     "trainer.max_epochs": 5,
 }
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def fit(root, *arguments):
@@ -288,7 +287,6 @@ def test_an_accident_leaves_whole_files_to_resume_from(finished, tmp_path, monke
 
 
 @pytest.mark.cuda
-@needs_gpu
 def test_a_gpu_fit_logs_and_resumes_on_the_cpu(tmp_path):
     folder = fit(tmp_path, "--trainer.accelerator=gpu", "--trainer.max_epochs=2")
     assert events(folder).Images("grid/replay_mass")

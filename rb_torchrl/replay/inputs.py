@@ -105,5 +105,11 @@ def priorities(priority: Any, count: int) -> Tensor:
             "pass one number, or one for each index"
         )
     flat = priority.flatten()
-    flat = flat if flat.dtype in FLOATS else flat.float() if flat.is_mps else flat.double()
+    flat = (
+        flat
+        if flat.dtype in FLOATS
+        else flat.float()
+        if flat.device.type == "mps"
+        else flat.double()
+    )
     return flat if flat.numel() == count else flat.expand(count)

@@ -48,6 +48,14 @@ class Partitions:
         for partition in np.flatnonzero(np.bincount(owners)).tolist():
             yield partition, np.flatnonzero(owners == partition)
 
+    def turns(self, owners: np.ndarray) -> np.ndarray:
+        """For each entry, how many earlier ones are of the same partition."""
+        if self.count == 1:
+            return np.arange(len(owners))
+        order, turns = np.argsort(owners, kind="stable"), np.empty_like(owners)
+        turns[order] = np.arange(len(owners)) - np.searchsorted(owners[order], owners[order])
+        return turns
+
     def reached(self, counts: np.ndarray, limits: np.ndarray) -> Sequence[int]:
         """The partitions whose count has reached its limit."""
         if self.count == 1:  # NumPy would take ten times as long.

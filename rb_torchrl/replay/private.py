@@ -132,6 +132,16 @@ def resume_after(storage: Any, writer: Any) -> None:
         storage._set_last_cursor(cursor - 1)
 
 
+def bring_rows_to_device(storage: Any) -> None:
+    """An unwritten storage of TorchRL's leaves the rows that it loads on the save's device."""
+    if type(storage) is not LazyTensorStorage or not hasattr(storage._storage, "device"):
+        return
+    table, device = storage._storage, storage.device
+    kinds = {leaf.device.type for leaf in tree_leaves(table) if isinstance(leaf, Tensor)}
+    if device != "auto" and kinds | {device.type} != {"cpu"} and table.device != device:
+        storage._storage = table.to(device)
+
+
 def empty(storage: Any) -> None:
     storage._empty()
 
@@ -188,6 +198,10 @@ def stores_index(buffer: Any) -> bool:
 
 def cursor_of(writer: Any) -> int | None:
     return writer._cursor if isinstance(writer, RoundRobinWriter) else None
+
+
+def write_count(writer: RoundRobinWriter) -> int:
+    return writer._write_count
 
 
 def survive_deaths(buffer: Any, write_guard: locks.ProcessLock, lock: locks.ProcessLock) -> None:

@@ -94,7 +94,9 @@ class RecencyWriter(private.WriterBase):
                     slots = self._slots(sampler, partitions)
                     index = self._store(data, jobs, slots, single, buffer)
                     sampler.commit(storage, slots, prepared)
-                if jobs is None and sampler.shared:  # The first write has only now made the table.
+                if jobs is None:  # The first write has only now made the table, on its device.
+                    sampler.follow(storage)
+                if jobs is None and sampler.shared:
                     sampler.share_memory_()
         else:
             with uninterrupted():
@@ -147,7 +149,7 @@ class RecencyWriter(private.WriterBase):
         return slots
 
     def _store(
-        self, data: Any, jobs: list[int] | None, slots: np.ndarray, single: bool, buffer: Any
+        self, data: Any, jobs: list | None, slots: np.ndarray, single: bool, buffer: Any
     ) -> int | Tensor:
         """Put the rows in the storage, and return their index as TorchRL's writers do."""
         storage, index = self.storage, slots.item(0) if single else torch.from_numpy(slots)

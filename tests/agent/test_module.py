@@ -16,8 +16,7 @@ from rb_torchrl.envs import BlockingMaze, GridWorld
 
 SHORT_MAZE = partial(BlockingMaze, changes=[2], slip=0.2, max_steps=12)
 ROOM = partial(GridWorld, maps=[["S.#", "..G"]], slip=0.2, max_steps=9)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def sampler(alpha=0.5, beta=0.5, tau=0.1, **options):
@@ -166,6 +165,7 @@ def test_a_diverged_run_is_stopped_and_harms_no_other(fit, assert_same_run):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ["vectors", "categories", "pixels"])
+@pytest.mark.slow_to_pretend
 def test_learns_any_torchrl_task(fit, kind, device):
     module = small(env=partial(Cue, kind=kind), seeds=[0, 1], hidden=[32], epsilon_decay=1.0)
     fit(module, 100, accelerator=device)
@@ -232,6 +232,7 @@ def test_bad_arguments_are_named(name, options):
     [{}, {"replay_period": 3, "target_period": 2}, {"batch_size": 1, "include_newest": True}],
 )
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow_to_pretend
 def test_a_checkpoint_continues_as_an_unbroken_fit(fit, assert_same_run, tmp_path, options, device):
     make = partial(small, seeds=[0, 1, 2], **options)
     fit = partial(fit, accelerator=device)
@@ -241,3 +242,33 @@ def test_a_checkpoint_continues_as_an_unbroken_fit(fit, assert_same_run, tmp_pat
         assert resumed.tally.by_run[run] == unbroken.tally.by_run[run]
         if device == "cpu":  # CUDA adds up gradients in no fixed order
             assert_same_run(resumed, run, unbroken, run)
+
+
+@pytest.mark.cuda
+def test_a_second_fit_on_another_device_keeps_the_buffer(fit):
+    module = small(seeds=[0, 1])
+    for episodes, device in enumerate(("cpu", "cuda", "cpu"), 1):
+        fit(module, episodes, accelerator=device)
+        assert module.sampler.device.type == device
+        assert module.sampler.store.writes.tolist() == module.tally.steps.tolist()
+        assert module.sampler.store.filled.tolist() == module.tally.steps.clip(max=20).tolist()
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.is_available(), reason="counts on the pretend GPU")
+@pytest.mark.parametrize(
+    "options", [{}, {"target": "expected_sarsa", "target_period": 2, "include_newest": True}]
+)
+def test_a_step_on_a_gpu_waits_for_its_actions_and_its_errors_alone(fit, gpu, options):
+    waits, module = [], small(seeds=[0, 1, 2], sampler=sampler(tau="auto"), **options)
+    step = module._step
+
+    def counted(cohort):
+        gpu.reset()
+        ended = step(cohort)
+        waits.append(len(gpu.waits))
+        return ended
+
+    module._step = counted
+    fit(module, 2, accelerator="cuda")
+    assert set(waits[1:]) == {2}

@@ -12,8 +12,7 @@ from rb_torchrl.agent.sarsa.adam import Adam
 from rb_torchrl.agent.sarsa.exploration import epsilon_greedy, epsilon_schedule
 from rb_torchrl.agent.sarsa.network import QNetwork
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -46,8 +46,10 @@ def work(buffer, tally):
 def check_groups(buffer, sampler, groups):
     """A draw reaches exactly the rows that are like it now."""
     before = sampler.counts()
-    drawn = groups[buffer.sample(64, return_info=True)[1]["index"]]
-    assert torch.equal(sampler.counts() - before, (groups[:, None] == drawn).sum(1).double())
+    drawn = groups[buffer.sample(64, return_info=True)[1]["index"].cpu()]
+    assert torch.equal(
+        (sampler.counts() - before).cpu(), (groups[:, None] == drawn).sum(1).double()
+    )
     assert sampler.probabilities().min() > 0
 
 

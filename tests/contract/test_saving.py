@@ -79,9 +79,12 @@ def run(buffer, steps, make=rows):
 @every_route
 @pytest.mark.parametrize("kind", ["tensordict", "recency"])
 @pytest.mark.parametrize("steps", [0, 1, 5], ids=["empty", "part full", "wrapped"])
-def test_twins_continue_equally(route, kind, steps, make_sampler, tmp_path):
+def test_twins_continue_equally(route, kind, steps, make_sampler, gpu, tmp_path):
     if (kind, steps) == ("tensordict", 0) and route in (by_state, by_files):
         pytest.skip("TorchRL cannot save and load a storage that was never written")
+
+    if gpu and steps < 5:
+        pytest.skip("the wrapped case is enough for a pretend GPU")
 
     def build():
         return new_buffer(kind, make=make_sampler, sampler=make_sampler(8, 0.6, 0.4))
@@ -91,6 +94,8 @@ def test_twins_continue_equally(route, kind, steps, make_sampler, tmp_path):
         run(one, steps)
         one.sampler.beta = 0.9
     restored = route(buffer, build, tmp_path)
+    if make_sampler.device.type == "cuda":  # TorchRL's own load forgets the storage's device.
+        restored.can_sample(1)
     assert run(restored, 6) == run(buffer, 6) == run(twin, 6)
 
 
@@ -189,6 +194,7 @@ def paths(state, path=()):
 
 
 @pytest.mark.parametrize("damage", ["missing", "text"])
+@pytest.mark.slow_to_pretend
 def test_a_damaged_state_loads_whole_or_not_at_all(damage, make_sampler):
     source, buffer = new_buffer(make=make_sampler), new_buffer(make=make_sampler)
     run(source, 5)

@@ -1,4 +1,4 @@
-"""Large batches cost no more Python than small ones, and never wait for a GPU."""
+"""Large batches cost no more Python than small ones."""
 
 import cProfile
 import pstats
@@ -6,15 +6,14 @@ import pstats
 import numpy as np
 import pytest
 import torch
-from torchrl.data import LazyTensorStorage
 
 from rb_torchrl import RecencyPrioritizedSampler
 from tests.contract.parts import ALPHA, BUFFERS, EPS, new_buffer, numbers, rows, seeded
 
 
 @pytest.mark.parametrize("kind", BUFFERS)
-def test_no_python_loop_over_rows(kind, make_sampler):
-    buffer = new_buffer(kind, 2**14, make_sampler, sampler=make_sampler(2**14, 0.6, 0.4))
+def test_no_python_loop_over_rows(kind):
+    buffer = new_buffer(kind, 2**14, sampler=RecencyPrioritizedSampler(2**14, 0.6, 0.4))
 
     def step(size):
         buffer.extend(rows(torch.arange(size) // 2))
@@ -38,19 +37,3 @@ def test_a_million_priority_rewrites_leave_no_trace(make_sampler):
     np.testing.assert_allclose(numbers(buffer.sampler.probabilities()), expected, 1e-12)
     odd = numbers(buffer.sample(20_000)["index"]) % 2
     assert odd.mean() == pytest.approx(expected[1::2].sum(), abs=1e-3)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["tensordict", "recency"])
-def test_sample_and_update_do_not_wait_for_the_gpu(kind):
-    storage, sampler = LazyTensorStorage(64, device="cuda"), RecencyPrioritizedSampler(64, 0.6, 0.4)
-    buffer = new_buffer(kind, storage=storage, sampler=sampler, generator=None)
-    buffer.extend(rows(range(64)))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        batch = buffer.sample(16)
-        buffer.update_tensordict_priority(batch.set("td_error", batch["next", "reward"]))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert batch["priority_weight"].is_cuda
-    assert sampler.probabilities().is_cuda

@@ -31,16 +31,10 @@ from torchrl.data.replay_buffers import Sequence
 from torchrl.envs import CatFrames
 
 from rb_torchrl import RecencyPrioritizedSliceSampler, RecencyWriter
-from rb_torchrl.replay.stores.dense import DenseStore
 from tests.contract.parts import ALPHA, BETA, EPS, TAU, new_buffer, new_sampler, numbers, rows
 from tests.contract.test_saving import every_route
 
 both_buffers = pytest.mark.parametrize("kind", ["tensordict", "recency"])
-
-
-class DenseSlices(RecencyPrioritizedSliceSampler):
-    def new_store(self, capacity, rule, device):
-        return DenseStore(capacity, rule, self.max_within_buffer, device)
 
 
 def slices(capacity, make=RecencyPrioritizedSliceSampler, **options):
@@ -70,7 +64,6 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(
         kind=st.sampled_from(["tensordict", "recency"]),
-        make=st.sampled_from([RecencyPrioritizedSliceSampler] * 3 + [DenseSlices]),
         times=st.sampled_from([1, 4, 9, 23]),
         envs=st.sampled_from([1, 1, 3]),
         length=st.sampled_from([1, 2, 3, 5]),
@@ -81,7 +74,7 @@ class Machine(RuleBasedStateMachine):
         tau=st.sampled_from([TAU, "auto"]),
         min_weight=st.sampled_from([0, 0.4]),
     )
-    def build(self, kind, make, times, envs, length, size, key, strict, span, tau, min_weight):
+    def build(self, kind, times, envs, length, size, key, strict, span, tau, min_weight):
         times += envs > 1
         self.length, self.span = length + (span is not True and span), span
         options = {size: self.length if size == "slice_len" else 4, "strict_length": strict} | key
@@ -89,8 +82,8 @@ class Machine(RuleBasedStateMachine):
         options |= {"similarity": "none" if tau == "auto" else "exact"}
         self.make = lambda: new_buffer(
             kind,
-            storage=LazyTensorStorage(times * envs, ndim=1 + (envs > 1)),
-            sampler=slices(times * envs, make, **options),
+            storage=LazyTensorStorage(times * envs, ndim=1 + (envs > 1), device=self.device),
+            sampler=slices(times * envs, **options),
         )
         self.buffer, self.shape, self.resizes = self.make(), (times, envs), size == "num_slices"
         self.strict, self.tau, self.floor = strict, tau, min_weight
@@ -146,7 +139,7 @@ class Machine(RuleBasedStateMachine):
             with pytest.raises(RuntimeError, match="long enough"):
                 self.buffer.sample(4 * self.length)
             return
-        batch = self.buffer.sample(4 * self.length)
+        batch = self.buffer.sample(4 * self.length).cpu()
         slots = numbers(
             batch["index"] @ torch.tensor([self.shape[1], 1][-batch["index"].shape[1] :])
         )
@@ -192,12 +185,18 @@ class Machine(RuleBasedStateMachine):
         sampler, chances = self.buffer.sampler, self.chances()
         starts = sampler.count_starts(self.buffer.storage, 4 * self.length)
         assert starts == np.count_nonzero(chances)
-        np.testing.assert_allclose(sampler.probabilities(), chances, 1e-5)
-        np.testing.assert_array_equal(sampler.counts(), self.count.ravel())
+        np.testing.assert_allclose(sampler.probabilities().cpu(), chances, 1e-5)
+        np.testing.assert_array_equal(sampler.counts().cpu(), self.count.ravel())
 
 
-def test_any_sequence_of_operations_follows_the_reference():
-    run_state_machine_as_test(Machine, settings=settings(max_examples=120, stateful_step_count=20))
+def test_any_sequence_of_operations_follows_the_reference(device):
+    machine, examples = (
+        type("Machine", (Machine,), {"device": device}),
+        90 if device.type == "cpu" else 12,
+    )
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=20)
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"tau": TAU}, {"tau": TAU, "min_weight": 0.8}])

@@ -84,6 +84,7 @@ def test_draws_without_writes_fade_nothing():
 @pytest.mark.parametrize("similarity", ["auto", "cosine"])
 @pytest.mark.parametrize("written", [10, 2000])
 @pytest.mark.parametrize(("noise", "shift"), [(0.0, 1.0), (1.0, -1.5)])
+@pytest.mark.slow_to_pretend
 def test_only_the_group_that_changed_is_faded(make_sampler, similarity, written, noise, shift):
     rng = np.random.default_rng(1)
     replay = buffer(4000, make_sampler, similarity=similarity)

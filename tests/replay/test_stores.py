@@ -19,11 +19,12 @@ from scipy.special import softmax
 from scipy.stats import chisquare
 
 from rb_torchrl.replay.stores.base import RULE
-from rb_torchrl.replay.stores.dense import DenseStore
+from rb_torchrl.replay.stores.device import DeviceStore
 from rb_torchrl.replay.stores.flat import FlatStore
 from rb_torchrl.replay.stores.grouped import GroupedStore
 
-CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+# The same torch code runs on the CPU, where a pretend GPU would only slow it.
+BLOCKS_ON = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 DECAYS = st.sampled_from([0.0, 0.0, 3.0, 800.0, 1e5])
 ONLY = np.zeros(1, np.int64)
 TAUS = st.sampled_from([0.0, 0.03, 1.0, 90.0, 2000.0])
@@ -31,19 +32,17 @@ ALPHAS = st.sampled_from([0.0, 0.6, 1.0, 7.0])
 PRIORITIES = st.sampled_from([0.0, 1e-30, 0.3, 1.0, 2.5, 1e30])
 
 
-@pytest.fixture(params=["flat", "grouped", "dense", "dense auto", CUDA])
+@pytest.fixture(params=["flat", "grouped", "blocks", "blocks auto"])
 def make_store(request):
     def make(capacity, within=False, kind=request.param, **values):
         record = np.zeros(1, RULE)
         for name, value in ({"alpha": 0.6, "beta": 0.5, "eps": 1e-8} | values).items():
             record[name] = value
-        if kind in ("flat", "dense auto"):
+        if kind in ("flat", "blocks auto"):
             record["auto"], record["tau"] = True, 0
         if kind in ("flat", "grouped"):
             return {"flat": FlatStore, "grouped": GroupedStore}[kind](capacity, record, within)
-        return DenseStore(
-            capacity, record, within, torch.device("cuda" if kind == "cuda" else "cpu")
-        )
+        return DeviceStore(capacity, record, within, BLOCKS_ON)
 
     return make
 
@@ -53,7 +52,11 @@ def write(store, slots, keys):
 
 
 def draw(store, uniforms, fade=True):
+    """A store that takes two numbers a draw gets each one twice, unless they come in pairs."""
     uniforms = torch.as_tensor(uniforms, dtype=torch.float64)
+    uniforms = (
+        uniforms.reshape(len(uniforms), -1).expand(-1, 2)[:, : store.numbers_a_draw].flatten()
+    )
     return [result.cpu().numpy() for result in store.draw(ONLY, uniforms, fade, torch.float64)]
 
 
@@ -63,8 +66,16 @@ def update(store, slots, priorities):
 
 def grid_shares(store, count=4000):
     """The share of [0, 1) that leads to each row: what the store draws, not what it reports."""
-    slots, _ = draw(store, (np.arange(count) + 0.5) / count, fade=False)
-    return np.bincount(slots, minlength=store.filled[0]) / count
+    grid = (np.arange(count) + 0.5) / count
+    slots, _ = draw(store, grid, fade=False)
+    if store.numbers_a_draw == 1:
+        return np.bincount(slots, minlength=store.filled[0]) / count
+    # The first number picks a block. For each block, hold it and sweep the second.
+    _, first, hits = np.unique(slots // store.width, return_index=True, return_counts=True)
+    count = min(count, 200_000 // len(first))
+    pairs = np.stack(np.meshgrid(grid[first], (np.arange(count) + 0.5) / count, indexing="ij"), -1)
+    slots, _ = draw(store, pairs.reshape(-1, 2), fade=False)
+    return np.bincount(slots, hits.repeat(count), store.filled[0]) / (count * len(grid))
 
 
 class Machine(RuleBasedStateMachine):
@@ -191,7 +202,7 @@ class Machine(RuleBasedStateMachine):
         for name, value in settings.items():
             self.store.assign(name, np.array([value]))
 
-    @rule(through=st.sampled_from(["itself", "pickle", "flat", "grouped", "dense"]))
+    @rule(through=st.sampled_from(["itself", "pickle", "flat", "grouped", "blocks"]))
     def save_and_restore(self, through):
         uniforms = np.linspace(0.001, 0.999, 50)
         before = draw(self.store, uniforms, fade=False)[0] if self.filled else None
@@ -235,7 +246,7 @@ def test_draws_pass_a_chi_square_test(make_store, groups, min_weight):
     for start in range(0, 1500, 100):
         write(store, np.arange(start, start + 100) % 600, rng.integers(groups, size=100))
         update(store, draw(store, rng.random(60))[0], rng.exponential(size=60) + 0.05)
-    slots, _ = draw(store, rng.random(400_000), fade=False)
+    slots, _ = draw(store, rng.random((400_000, 2)), fade=False)
     expected = store.probabilities(0).cpu().numpy() * len(slots)
     assert expected.min() > 5
     assert chisquare(np.bincount(slots, minlength=600), expected).pvalue > 1e-3
@@ -296,7 +307,7 @@ def test_a_million_rewrites_leave_no_rounding_behind(make_store):
     np.testing.assert_allclose(grid_shares(store, 10**5), last / last.sum(), atol=2e-5)
 
 
-@pytest.mark.parametrize("make_store", ["flat", "grouped", "dense", CUDA], indirect=True)
+@pytest.mark.parametrize("make_store", ["flat", "grouped", "blocks auto"], indirect=True)
 def test_slots_past_two_to_the_24_are_drawn_as_often_as_they_should_be(make_store):
     size = 2**24 + 2
     store = make_store(size, alpha=1.0)

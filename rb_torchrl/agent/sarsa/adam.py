@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rb_torchrl.jit import kernel, routine
+from rb_torchrl.replay.devices import upload
 
 BETA1, BETA2 = 0.9, 0.999
 # As float32, or the compiled loop would compute in float64 at half the speed.
@@ -74,7 +74,7 @@ class Adam:
             for (weights, means, squares), grad in zip(self.arrays, grads, strict=True):
                 _adam_in_place(weights, means, squares, grad.contiguous().numpy(), rates)
             return
-        device_rates = torch.from_numpy(rates).to(grads[0].device)
+        device_rates = upload(rates, grads[0].device)
         for layer, grad in zip(self.tensors, grads, strict=True):
             size, unbias = device_rates.view(2, -1, *[1] * (grad.ndim - 1))
             for old, new in zip(layer, _adam(*layer, grad, size, unbias), strict=True):

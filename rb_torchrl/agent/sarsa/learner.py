@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rb_torchrl.agent.sarsa.adam import Adam
 from rb_torchrl.agent.sarsa.network import QNetwork
+from rb_torchrl.replay.devices import upload
 
 
 class Cohort:
@@ -41,8 +42,9 @@ class Cohort:
             return
         due = np.flatnonzero(self.adam.counts % self.target_period == 0)
         if len(due):
+            rows = upload(due, self.device)
             for target, weight in zip(self.target, self.weights, strict=True):
-                target[due] = weight[due]
+                target[rows] = weight[rows]
 
 
 class Learner(nn.Module):
@@ -69,7 +71,7 @@ class Learner(nn.Module):
     @contextmanager
     def cohort(self, runs: np.ndarray) -> Iterator[Cohort]:
         """Pack `runs` together, so that the others cost nothing, and write them back afterwards."""
-        rows = torch.from_numpy(runs).to(self.updates.device)
+        rows = upload(runs, self.updates.device)
         stored = {
             name: [tensor.detach() for tensor in (*child.parameters(), *child.buffers())]
             for name, child in self.named_children()
@@ -77,7 +79,7 @@ class Learner(nn.Module):
         packed = {name: [t.index_select(0, rows) for t in stored[name]] for name in stored}
         counts = self.updates[rows].cpu()
         yield Cohort(self, runs, packed, counts)
-        self.updates[rows] = counts.to(rows.device)
+        self.updates[rows] = upload(counts, rows.device)
         for name in stored:
             for whole, part in zip(stored[name], packed[name], strict=True):
                 whole.index_copy_(0, rows, part)

@@ -11,6 +11,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer, Writer
 from rb_torchrl.agent.buffers import BufferFactory, build_buffer, keeping_settings
 from rb_torchrl.agent.sarsa.task import Step
 from rb_torchrl.replay import private
+from rb_torchrl.replay.devices import upload
 from rb_torchrl.replay.samplers.base import BaseSampler
 
 
@@ -51,12 +52,15 @@ class Memory:
         self.buffer: ReplayBuffer = None
 
     def open(self, device: torch.device) -> None:
-        """Build the buffer, once the device is known."""
-        if self.buffer is not None:
+        """Build the buffer once the device is known, or move it to another."""
+        if self.buffer is not None and device == self.device:
             return
-        self.device = device
+        saved = {} if self.buffer is None else self.state_dict()
+        self.device, self.buffer = device, None
+        self.sampler.detach()
         storage = LazyTensorStorage(self.partitions * self.capacity, device=device)
         self.buffer = build_buffer(self._make_buffer, storage, self.sampler, self._writer)
+        self.load_state_dict(saved)
 
     def select(self, runs: np.ndarray) -> None:
         """Write to and draw from `runs` from now on."""
@@ -67,9 +71,10 @@ class Memory:
     def write(self, step: Step, action: np.ndarray, next_action: np.ndarray) -> None:
         arrays = step.observation, action, step.reward, step.terminated
         tensors = [torch.from_numpy(a) for a in (*arrays, step.next_observation, next_action)]
-        if self.device.type != "cpu":
-            tensors = [tensor.to(self.device) for tensor in tensors]
         new = self._newest = Batch._make([*tensors, self._ones])
+        # The buffer is given rows on the host, where the sampler can read them with no wait.
+        if self.include_newest and self.device.type != "cpu":
+            self._newest = Batch._make(upload(tensor, self.device) for tensor in new)
         if not self.draws:
             return
         outcome = {

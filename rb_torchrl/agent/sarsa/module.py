@@ -31,6 +31,7 @@ from rb_torchrl.agent.sarsa.task import ArrayTask
 from rb_torchrl.envs import BlockingMaze, GridWorld
 from rb_torchrl.limits import require_room
 from rb_torchrl.replay import RecencyPrioritizedSampler, RecencyWriter
+from rb_torchrl.replay.devices import upload
 from rb_torchrl.replay.samplers.base import BaseSampler
 from rb_torchrl.streams import Streams
 
@@ -145,7 +146,7 @@ class SarsaModule(AgentModule):
             self._recent.append((errors, batch.weight))
 
     def _choose(self, cohort: Cohort, states: np.ndarray, epsilon: np.ndarray) -> np.ndarray:
-        values = to_numpy(cohort.values(torch.as_tensor(states, device=cohort.device)))
+        values = to_numpy(cohort.values(upload(states, cohort.device)))
         return epsilon_greedy(values, epsilon, self.streams.uniform(cohort.runs, states.shape[1]))
 
     def _stop_diverged(self, cohort: Cohort, errors: torch.Tensor) -> np.ndarray | None:
@@ -221,7 +222,7 @@ class SarsaModule(AgentModule):
         scalars = {"learning/epsilon": epsilon}
         if self._recent:
             errors, weights = (
-                np.array([batch.numpy(force=True)[0] for batch in batches], np.float64)
+                to_numpy(torch.stack([batch[0] for batch in batches])).astype(np.float64)
                 for batches in zip(*self._recent, strict=True)
             )
             scalars["learning/loss"] = (weights * errors**2).mean()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rb_torchrl.agent.sarsa.exploration import epsilon_greedy
+from rb_torchrl.replay.devices import upload
 
 
 class Successor(NamedTuple):
@@ -29,13 +30,15 @@ def resampled_sarsa(successor: Successor) -> Tensor:
     values, _, epsilon, chance = successor
     epsilons = epsilon[:, None].repeat(chance.shape[1], 1)
     action = torch.from_numpy(epsilon_greedy(values.numpy(force=True), epsilons, chance))
-    return sarsa(successor._replace(action=action.unsqueeze(2).to(values.device)))
+    return sarsa(successor._replace(action=upload(action.unsqueeze(2), values.device)))
 
 
 def expected_sarsa(successor: Successor) -> Tensor:
     """The mean value under the present policy."""
     values = successor.values
-    epsilon = torch.from_numpy(successor.epsilon[:, None, None]).to(values)
+    epsilon = upload(
+        torch.from_numpy(successor.epsilon[:, None, None]).to(values.dtype), values.device
+    )
     return (1 - epsilon) * values.amax(2, keepdim=True) + epsilon * values.mean(2, keepdim=True)
 
 

@@ -78,8 +78,11 @@ class Watcher(Shareable):
         self.replace_runs(self.runs)
         self.progress["judged"], self.progress["due"] = store.writes, 0
 
-    def judge(self, due: list[StoredRun]) -> None:
-        """Show each of these runs' detectors the rows that have been written since it saw any."""
+    def judge(self, due: list[StoredRun], period: int = 1) -> None:
+        """Show each of these runs' detectors the rows that have been written since it saw any.
+
+        The next blocks are due at a multiple of `period` rows, so that runs share their reads.
+        """
         runs, store = self.runs, due[0].store
         try:
             due = [stored for stored in due if self._is_ready(stored)]
@@ -93,6 +96,8 @@ class Watcher(Shareable):
                     )
                     part = Transitions._make(None if v is None else v[own] for v in found)
                     self._show(stored, stored.by_row(part))
+                if period > 1:
+                    self.due += -self.due % period
         except BaseException:
             for stored in due:  # They may be half changed, and can be rebuilt.
                 runs[stored.partition].detector = None
@@ -121,7 +126,8 @@ class Watcher(Shareable):
         judged, drawn, *others = self.progress.item(partition)
         newest = max(writes - stored.reader.lag(partition), judged)
         self.progress[partition] = (newest, draws, *others)
-        earned = MOST_JUDGED if writes <= ALL_JUDGED else (draws - drawn) // DRAWS_A_ROW
+        unlimited = writes <= ALL_JUDGED or store.captured  # The host cannot count a graph's draws.
+        earned = MOST_JUDGED if unlimited else (draws - drawn) // DRAWS_A_ROW
         count = min(newest - judged, filled)
         chosen = spread_over(
             count, max(min(LARGEST_BLOCK + earned, MOST_JUDGED), count // THINNEST)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted
+from rb_torchrl.replay.devices import capturing
 
 if sys.platform != "win32":
     import fcntl
@@ -44,6 +45,8 @@ class ProcessLock:
     The next holder then calls `recover`. Windows has no such lock that can be waited for, so there
     it is an ordinary one.
     """
+
+    gpu: torch.device | None = None  # Its work is finished before another process gets the lock.
 
     def __init__(self, path: Path) -> None:
         self.path, self.held = path, torch.zeros(1, dtype=torch.bool).share_memory_()
@@ -88,6 +91,13 @@ class ProcessLock:
         return died
 
     def release(self, *_: object) -> None:
+        try:
+            if self.gpu and len(self.holds) == 1:
+                torch.cuda.synchronize(self.gpu)
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
         signals = self.holds.pop()
         if not self.holds:
             self.flag[0] = False
@@ -96,6 +106,34 @@ class ProcessLock:
         signals.__exit__()
 
     __enter__, __exit__ = acquire, release
+
+
+class StreamLock:
+    """Wraps a lock for threads. Its holder's CUDA stream waits for the previous holder's."""
+
+    def __init__(self, lock: Any, gpu: torch.device) -> None:
+        self.threads: Any = lock.threads if isinstance(lock, StreamLock) else lock
+        self.gpu, self.stream = gpu, None
+        self._follow()
+
+    def _follow(self) -> None:
+        # A capture may not wait for a stream outside it, and begins with all streams idle.
+        if torch.cuda.is_initialized() and not capturing(self.gpu):
+            stream: Any = torch.cuda.current_stream(self.gpu)
+            if self.stream is not None and stream != self.stream:
+                stream.wait_stream(self.stream)
+            self.stream = stream
+
+    def __enter__(self) -> None:
+        self.threads.acquire()
+        try:
+            self._follow()
+        except BaseException:
+            self.threads.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.threads.release()
 
 
 class SurvivingLock:

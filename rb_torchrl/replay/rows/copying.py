@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rb_torchrl.jit import kernel
 from rb_torchrl.replay import private
+from rb_torchrl.replay.devices import gpu_of, upload
 from rb_torchrl.replay.native.spans import U1, copy_bytes, prefetch, span
 
 PLAIN_TENSORS = (Tensor, MemoryMappedTensor)
@@ -31,6 +32,18 @@ def _copy_rows(jobs: np.ndarray, length: int, slots: np.ndarray, into_slots: boo
             stored, given = column + slots[i] * size, batch + i * size
             target, source = (stored, given) if into_slots else (given, stored)
             copy_bytes(target, source, size * len(slots) if consecutive else size)
+
+
+def _copy_to_gpu(jobs: list[tuple[Tensor, Any]], slots: np.ndarray, gpu: torch.device) -> bool:
+    """Store values in the `slots` of columns, with no wait. Not if a slot is repeated."""
+    where: Any = slice(slots[0], slots[-1] + 1)
+    if len(slots) > 1 and (np.diff(slots) != 1).any():
+        if len(np.unique(slots)) < len(slots):
+            return False
+        where = upload(slots, gpu)
+    for column, values in jobs:
+        column[where] = upload(values, gpu)
+    return True
 
 
 class Columns:
@@ -55,6 +68,7 @@ class Columns:
                 self.others.append((key, column))
         tensors = all(type(column) in PLAIN_TENSORS for _, column in self.others)
         self.all_tensors: bool = tensors and all(part.all_tensors for _, part in self.nested)
+        self.gpu = gpu_of(table.device) if self.all_tensors and not self.direct else None
 
     def is_current(self) -> bool:
         for _, part in self.nested:
@@ -73,7 +87,7 @@ class Columns:
             batch[key] = part.allocate(index, size, jobs, {})
         for key, column in self.others:
             if key not in batch:
-                batch[key] = column.index_select(0, index.to(column.device))
+                batch[key] = column.index_select(0, upload(index, column.device))
         return private.unchecked(batch, size + self.row_size if self.row_size else size, self.table)
 
     def pair(self, data: Any, lead: tuple[int, ...], optional: Collection, jobs: list[int]) -> bool:
@@ -103,6 +117,29 @@ class Columns:
             if not part.pair(given.get(key), lead, (), jobs):
                 return False
         return unpaired == len(self.nested)
+
+    def pair_on_gpu(
+        self, data: Any, lead: tuple[int, ...], optional: Collection, jobs: list
+    ) -> bool:
+        """The same for a table on a GPU, where a job is a column and its new values."""
+        if type(data) is not TensorDict:
+            return False
+        given = private.entries(data)
+        for key, column in self.others:
+            value = given.get(key)
+            if value is None and key in optional:
+                continue
+            if not (
+                type(value) is Tensor
+                and value.dtype is column.dtype
+                and value.shape == lead + column.shape[1:]
+                and not value.requires_grad
+                and not 0 <= value.data_ptr() - column.data_ptr() < column.nbytes
+            ):
+                return False
+            jobs.append((column, value))
+        nested = (part.pair_on_gpu(given.get(key), lead, (), jobs) for key, part in self.nested)
+        return given.keys() <= self.entries.keys() and all(nested)
 
 
 def _numpy_type(column: Any) -> np.dtype | None:
@@ -139,21 +176,24 @@ class Copier:
         assert columns
         jobs: list[int] = []
         fits = not columns.row_size and columns.table.device in (None, index.device)
-        batch = columns.allocate(index, index.shape, jobs, dict(info) if fits else {})
+        rows = upload(index, columns.gpu) if columns.gpu else index
+        batch = columns.allocate(rows, index.shape, jobs, dict(info) if fits else {})
         if jobs:
             _copy_rows(np.array(jobs), columns.length, index.numpy(force=not index.is_cpu), False)
         return batch
 
     def plan(
         self, storage: Any, data: Any, lead: tuple[int, ...], optional: Collection
-    ) -> list[int] | None:
+    ) -> list | None:
         """The jobs that would store rows which fit the table exactly, or None."""
-        columns = self.columns(storage)
-        jobs: list[int] = []
-        return jobs if columns and columns.pair(data, lead, optional, jobs) else None
+        if (columns := self.columns(storage)) is None:
+            return None
+        jobs: list = []
+        pair = columns.pair_on_gpu if columns.gpu else columns.pair
+        return jobs if pair(data, lead, optional, jobs) else None
 
     def scatter(
-        self, storage: Any, jobs: list[int], slots: np.ndarray, index: int | Tensor, indexed: bool
+        self, storage: Any, jobs: list, slots: np.ndarray, index: int | Tensor, indexed: bool
     ) -> bool:
         """`storage.set(index, rows)` by a plan, with each row's slot under "index" if `indexed`."""
         assert self._columns
@@ -161,8 +201,13 @@ class Copier:
             column = self._columns.entries.get("index")
             if column is None or column.dtype is not torch.int64 or column.ndim != 1:
                 return False
-            jobs += column.data_ptr(), slots.ctypes.data, slots.itemsize
-        _copy_rows(np.array(jobs, np.int64), self._columns.length, slots, True)
+        if gpu := self._columns.gpu:
+            if not _copy_to_gpu([*jobs, (column, slots)] if indexed else jobs, slots, gpu):
+                return False
+        else:
+            if indexed:
+                jobs += column.data_ptr(), slots.ctypes.data, slots.itemsize
+            _copy_rows(np.array(jobs, np.int64), self._columns.length, slots, True)
         length, last = private.length(storage), slots.item(-1)
         if length < storage.max_size:
             length = max(length, (last if len(slots) == 1 else int(slots.max())) + 1)
@@ -186,7 +231,7 @@ def put(data: TensorDict, key: NestedKey, value: Tensor) -> Tensor:
     if len(size := data.batch_size) > value.ndim:
         value = value.view(*value.shape, *[1] * (len(size) - value.ndim)).expand(size)
     if (device := data.device) is not None and value.device != device:
-        value = value.to(device, non_blocking=value.is_cpu)
+        value = upload(value, device)
     if data.is_locked:
         with data.unlock_():
             data.set(key, value)

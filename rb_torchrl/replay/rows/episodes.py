@@ -14,7 +14,7 @@ from tensordict import NestedKey
 from rb_torchrl.jit import inlined, kernel
 from rb_torchrl.replay.concurrency.shared_arrays import Shareable
 from rb_torchrl.replay.rows import reading
-from rb_torchrl.replay.rows.reading import Field, NewRows
+from rb_torchrl.replay.rows.reading import Field, NewRows, Rows
 
 NO_ROWS = np.zeros(0, np.int64)
 ID_KEYS: list[NestedKey] = [("collector", "traj_ids"), "episode"]
@@ -55,7 +55,7 @@ class EpisodeKeys(NamedTuple):
 
     def read(self, new: NewRows) -> Marks:
         by_id, parts = False, []
-        for rows in new(self.select):
+        for rows in map(Rows.on_host, new(self.select)):
             by_id = rows.fields[0].key
             values = [rows.take(values).reshape(len(rows.index), -1) for _, values in rows.fields]
             parts.append(ids_of(values[0][:, 0]) if by_id else np.hstack(values).any(1))

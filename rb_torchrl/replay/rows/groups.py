@@ -110,7 +110,11 @@ class Groups(Shareable):
         self, storage: Any, store: WeightStore, eviction: Redundancy | None, written: int
     ) -> None:
         """After a write: review the cells where that is due, and regroup a share of the rows."""
-        for partition, writes in enumerate(store.writes.tolist()):
+        busy: Any = (0,)
+        if store.partitions.count > 1:
+            busy = np.flatnonzero((store.writes >= self.next_review) | self.outdated | self.stale)
+        for partition in busy:
+            writes = store.writes.item(partition)
             if writes >= self.next_review.item(partition) or self.outdated.item(partition):
                 self._review(storage, store, partition)
             if self.stale.item(partition):

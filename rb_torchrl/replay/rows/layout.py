@@ -102,16 +102,17 @@ def _plan(similarity: str, fields: tuple[tuple[Any, torch.Size, torch.dtype], ..
 
 def describe(rows: Rows, similarity: str) -> tuple[tuple[np.ndarray, ...], list[Tensor]]:
     """The rows' `Layout`, as a plain tuple, and the copies that must live as long as it does."""
-    lead, signature, copies = rows.lead, [], []
+    rows = rows.on_host()
+    lead, signature, copies = rows.lead, [], [field.values for field in rows.fields]
     places: list[int] = []
     for key, values in rows.fields:
         dtype = values.dtype
         signature.append((key, values.shape[lead:], dtype))
-        if values.is_cpu and dtype in KINDS and values.is_contiguous() and values.numel():
+        if dtype in KINDS and values.is_contiguous() and values.numel():
             places += values.data_ptr(), values.numel()
         else:
             flat = values.flatten(0, lead - 1) if lead else values[None]
-            copies.append(flat[rows.index].to("cpu", _readable(dtype)).contiguous())
+            copies.append(flat[rows.index].to(_readable(dtype)).contiguous())
             places += copies[-1].data_ptr(), 0
     return (*_plan(similarity, tuple(signature)), np.array(places, I8), rows.index), copies
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 
 from rb_torchrl.replay import private
+from rb_torchrl.replay.devices import CPU, download, gpu_of, upload
 
 # Storage is read this many rows at a time, so that memory does not grow with its size.
 CHUNK = 16_384
@@ -37,9 +38,24 @@ class Rows(NamedTuple):
     index: np.ndarray  # type: ignore[assignment]
     batch: Callable[[], Any]  # The whole rows, as the storage would return them.
 
+    def on_host(self) -> "Rows":
+        """The same rows, fetched with one wait if they are on a device."""
+        for _, values in self.fields:
+            if not values.is_cpu:
+                break
+        else:
+            return self
+        index = upload(self.index, values.device) if self.lead else None
+        parts = [
+            v[None] if index is None else v.flatten(0, self.lead - 1)[index.to(v.device)]
+            for v in (field.values.detach() for field in self.fields)
+        ]
+        found = map(Field, (field.key for field in self.fields), download(parts))
+        return Rows(list(found), 1, np.arange(len(self.index)), self.batch)
+
     def take(self, values: Tensor) -> np.ndarray:
-        """These rows' part of one field, on the host."""
-        if self.lead == 1 and values.is_cpu and values.dtype is not torch.bfloat16:
+        """These rows' part of one field, once they are `on_host`."""
+        if self.lead == 1 and values.dtype is not torch.bfloat16:
             return values.numpy(force=values.requires_grad).take(self.index, 0)
         if self.lead:
             index = np.unravel_index(self.index, values.shape[: self.lead])
@@ -125,7 +141,7 @@ def stored(storage: Any, slots: np.ndarray, select: Select) -> Iterator[Rows]:
 
 def _from_tensors(storage: TensorStorage, slots: np.ndarray, select: Select) -> Rows:
     def batch() -> Any:
-        index = torch.from_numpy(slots)
+        index = upload(slots, gpu_of(storage.device) or CPU)
         return storage.get(torch.unravel_index(index, storage.shape) if storage.ndim > 1 else index)
 
     if not storage.initialized:

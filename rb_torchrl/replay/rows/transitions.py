@@ -57,7 +57,7 @@ class TransitionReader:
         for piece in reading.stored(self.storage, slots, select):
             own = slice(start, start := start + len(piece.index))
             if [(key, values.shape[piece.lead :]) for key, values in piece.fields] == wanted:
-                usual[own] = True
+                usual[own], piece = True, piece.on_host()
                 pieces.append([piece.take(values) for _, values in piece.fields])
         entries = {}
         for number, (path, shape) in enumerate(wanted):

@@ -13,12 +13,13 @@ from torchrl.data import Storage
 
 from rb_torchrl.replay import inputs
 from rb_torchrl.replay.concurrency.interrupts import whole
+from rb_torchrl.replay.devices import CPU, gpu_of
 from rb_torchrl.replay.inputs import FLOATS
 from rb_torchrl.replay.private import eagerly, under_compile
 from rb_torchrl.replay.samplers import sequences
 from rb_torchrl.replay.samplers.writes import WritePath
 from rb_torchrl.replay.saving import files, sampler_state
-from rb_torchrl.replay.stores.base import CPU, NEVER, RULE
+from rb_torchrl.replay.stores.base import NEVER, RULE
 from rb_torchrl.streams import Streams
 
 
@@ -94,7 +95,9 @@ class BaseSampler(WritePath):
                 f"max_capacity={self.max_size} must be a multiple of the {partitions} runs"
             )
         rule = self.rule(partitions, settings)
-        self.store = self.new_store(self.max_size // partitions, rule, self.wanted_device or CPU)
+        self.store = self.new_store(
+            self.max_size // partitions, rule, gpu_of(self.wanted_device) or CPU
+        )
         self._active = np.arange(partitions)
 
     @property
@@ -149,7 +152,7 @@ class BaseSampler(WritePath):
         return index, {"priority_weight": weights}
 
     def draw(self, storage: Storage, uniforms: Tensor, count: bool) -> tuple[Tensor, Tensor]:
-        """A slot and an importance weight for each random number."""
+        """A slot and an importance weight for each draw that `uniforms` are enough for."""
         return self.store.draw(self._active, uniforms, count, self.dtype)
 
     def count_draws(self, storage: Storage, slots: Tensor) -> None:
@@ -163,7 +166,8 @@ class BaseSampler(WritePath):
             shares = f" and a multiple of {len(self._active)}" * (len(self._active) > 1)
             raise ValueError(f"batch_size must be positive{shares}, got {batch_size}")
 
-    def uniforms(self, count: int) -> Tensor:
+    def uniforms(self, draws: int) -> Tensor:
+        count = draws * self.store.numbers_a_draw
         if self.streams is not None:
             share = count // len(self._active)
             return torch.from_numpy(self.streams.uniform(self._active, share).reshape(-1))

@@ -16,6 +16,7 @@ from rb_torchrl.replay.change.runs import Change, Run
 from rb_torchrl.replay.change.stored import Decays, StoredRun
 from rb_torchrl.replay.change.watcher import PROGRESS, Watcher
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted, whole
+from rb_torchrl.replay.devices import gpu_of
 from rb_torchrl.replay.eviction import Redundancy
 from rb_torchrl.replay.inputs import PerRun
 from rb_torchrl.replay.rows import cosine, reading
@@ -26,9 +27,13 @@ from rb_torchrl.replay.rows.transitions import TransitionReader, roles_in
 from rb_torchrl.replay.samplers.base import BaseSampler, Setting
 from rb_torchrl.replay.saving import sampler_state
 from rb_torchrl.replay.stores.base import RULE, WeightStore
-from rb_torchrl.replay.stores.dense import DenseStore
+from rb_torchrl.replay.stores.device import DeviceStore
 from rb_torchrl.replay.stores.grouped import GroupedStore
 from rb_torchrl.replay.stores.overlapping import OverlappingStore
+
+# Reading rows from a GPU waits for it. So there they are judged once in this many writes, or once
+# this many rows have come.
+WRITES_A_WAIT, MOST_DELAYED = 8, 1024
 
 
 class RecencyPrioritizedSampler(BaseSampler):
@@ -136,7 +141,7 @@ class RecencyPrioritizedSampler(BaseSampler):
 
     def commit(self, storage: Storage, slots: np.ndarray, prepared: Checked | None) -> None:
         self.write(storage, slots, prepared)
-        self.watch(storage)
+        self.watch(storage, len(slots))
 
     def write(self, storage: Storage, slots: np.ndarray, prepared: Checked | None) -> None:
         store = self.store
@@ -149,13 +154,15 @@ class RecencyPrioritizedSampler(BaseSampler):
                     self.eviction.write(slots, keys)
                 self.groups.maintain(storage, store, self.eviction, len(slots))
 
-    def watch(self, storage: Storage) -> None:
+    def watch(self, storage: Storage, written: int) -> None:
         """Have the new rows judged, in each partition where enough of them are waiting."""
         store = self.store
         if self.watches and (due := store.partitions.reached(store.writes, self.watcher.due)):
             with uninterrupted():
                 if stored := self._stored(storage, due):
-                    self.watcher.judge(stored)
+                    period = min(WRITES_A_WAIT * written // len(self._active), MOST_DELAYED)
+                    on_gpu = gpu_of(getattr(storage, "device", None))
+                    self.watcher.judge(stored, period if on_gpu else 1)
 
     def _stored(self, storage: Storage | None, partitions: Sequence[int]) -> list[StoredRun]:
         """Those partitions that hold anything to judge by, as detectors see them."""
@@ -177,9 +184,9 @@ class RecencyPrioritizedSampler(BaseSampler):
         """The extra argument by which a store counts draws under "cosine"."""
         if isinstance(self.store, OverlappingStore):
             return (Cosine(storage, self.groups.select),)
-        if self.similarity != "cosine" or not isinstance(self.store, DenseStore):
+        if self.similarity != "cosine" or not isinstance(self.store, DeviceStore):
             return ()
-        return (partial(cosine.overlap, storage, self.groups.select),)
+        return (partial(cosine.overlap, storage, self.groups.select, self.store.partitions.count),)
 
     def draw(self, storage: Storage, uniforms: Tensor, count: bool) -> tuple[Tensor, Tensor]:
         return self.store.draw(self._active, uniforms, count, self.dtype, *self._overlap(storage))
@@ -230,6 +237,11 @@ class RecencyPrioritizedSampler(BaseSampler):
         super().assign(name, value)
 
     def _check_tau(self, tau: Any) -> None:
+        if self.store.captured and inputs.is_auto(tau) != self.store.auto[0]:
+            raise ValueError(
+                f'tau cannot change between "auto" and a number, here to {tau!r}, once a CUDA '
+                "graph holds this sampler's draws. Build a new sampler, and capture it"
+            )
         if self.shared and not (inputs.is_auto(tau) or self.store.grouped):
             raise ValueError(
                 f'tau cannot change from "auto" to {tau!r} once the sampler is shared between '

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import Storage, TensorDictMaxValueWriter
+from torchrl.data import Storage, TensorDictMaxValueWriter, TensorStorage
 
 from rb_torchrl.replay import inputs, private
 from rb_torchrl.replay.change.stored import Decays, SliceDecays
 from rb_torchrl.replay.concurrency.interrupts import uninterrupted, whole
+from rb_torchrl.replay.devices import CPU, download, gpu_of, upload
 from rb_torchrl.replay.inputs import PerRun
 from rb_torchrl.replay.private import eagerly, under_compile
 from rb_torchrl.replay.rows import reading
 from rb_torchrl.replay.rows.episodes import EpisodeKeys, Episodes, Marks, ids_of
 from rb_torchrl.replay.rows.groups import Similarity
-from rb_torchrl.replay.rows.slice_flags import slice_flags
+from rb_torchrl.replay.rows.slice_flags import SliceFlags
 from rb_torchrl.replay.samplers.base import unravel
 from rb_torchrl.replay.samplers.recency import RecencyPrioritizedSampler
 from rb_torchrl.replay.samplers.writes import width_of
@@ -27,6 +28,8 @@ from rb_torchrl.replay.stores.base import NEVER
 
 # TensorDict's NestedKey, in a form that a config file can hold.
 Key = str | tuple[str, ...]
+# The slots of a batch, and its flags and weights by key.
+Slices = tuple[Tensor, dict[Any, Tensor]]
 IN_TURN = "slices need rows that are stored in the order of time, which {} does not keep"
 
 
@@ -163,7 +166,7 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
         self._mark(slots, prepared[1])
         if grid["cursor"] != old and (slots.item(0) // width - old) % grid["times"] != 1:
             self._review_starts(np.array([old, grid["cursor"]]) * width)
-        self.watch(storage)
+        self.watch(storage, len(slots))
 
     def _decays(self) -> Decays:
         return SliceDecays(self.store, self.episodes) if self.watches else super()._decays()
@@ -263,20 +266,38 @@ class RecencyPrioritizedSliceSampler(RecencyPrioritizedSampler, private.SliceSam
                     "rows first, or give strict_length=False"
                 )
             starts, weights = self.draw(storage, self.uniforms(count), False)
-            rows, numbers = self.episodes.unroll(starts.numpy(force=not starts.is_cpu), length)
-            slots = torch.from_numpy(rows)
-            slots = slots if starts.is_cpu else slots.to(self.device)
+            unroll = self._unroll_on_device if self._stays_on_device(storage) else self._unroll
+            slots, info = unroll(storage, starts, weights, length)
             if not self._frozen:
                 self.count_draws(storage, slots)
             index = (slots,) if storage.ndim == 1 else unravel(slots, storage.shape)
             if self.stamps_draws:
                 index[0].write_stamp = self.store.serials_at(slots)  # type: ignore[attr-defined]
-            info = slice_flags(storage, rows, numbers, self.truncated_key, self.init_key)
-        info["priority_weight"] = weights.numpy(force=not weights.is_cpu)[numbers]
-        tensors = {key: torch.from_numpy(values) for key, values in info.items()}
-        if not starts.is_cpu:
-            tensors = {key: values.to(self.device) for key, values in tensors.items()}
-        return index, tensors
+        return index, info
+
+    def _stays_on_device(self, storage: Storage) -> bool:
+        """Only whole slices make a batch whose size the host knows without a wait."""
+        if self.device is CPU or not self.strict_length or self.span[1]:
+            return False
+        return isinstance(storage, TensorStorage) and gpu_of(storage.device) == self.device
+
+    def _unroll(self, storage: Storage, starts: Tensor, weights: Tensor, length: int) -> Slices:
+        if on_device := not starts.is_cpu:
+            starts, weights = download([starts, weights])
+        rows, numbers = self.episodes.unroll(starts.numpy(), length)
+        info = SliceFlags(self.truncated_key, self.init_key).on_host(storage, rows, numbers)
+        info["priority_weight"] = weights.numpy()[numbers]
+        move: Any = partial(upload, device=self.device) if on_device else torch.from_numpy
+        return move(rows), {key: move(values) for key, values in info.items()}
+
+    def _unroll_on_device(
+        self, storage: Storage, starts: Tensor, weights: Tensor, length: int
+    ) -> Slices:
+        width = width_of(storage)
+        steps = torch.arange(0, length * width, width, device=self.device)
+        slots = (starts[:, None] + steps).remainder_(storage.max_size).view(-1)
+        info = SliceFlags(self.truncated_key, self.init_key).on_device(storage, slots, length)
+        return slots, info | {"priority_weight": weights[:, None].expand(-1, length).flatten()}
 
     # Keeping the parts in step
 

@@ -15,15 +15,22 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torchrl.data import ListStorage, Storage, TensorStorage
+from torchrl.data import (
+    ListStorage,
+    RoundRobinWriter,
+    Storage,
+    TensorDictRoundRobinWriter,
+    TensorStorage,
+)
 
 from rb_torchrl.replay import inputs, private
 from rb_torchrl.replay.concurrency import locks
 from rb_torchrl.replay.concurrency.interrupts import whole
 from rb_torchrl.replay.concurrency.shared_arrays import Shareable
+from rb_torchrl.replay.devices import CPU, gpu_of
 from rb_torchrl.replay.rows import reading
-from rb_torchrl.replay.stores.base import COLUMNS, CPU, NEVER, WeightStore, empty_snapshot
-from rb_torchrl.replay.stores.dense import DenseStore
+from rb_torchrl.replay.stores.base import COLUMNS, NEVER, WeightStore, empty_snapshot
+from rb_torchrl.replay.stores.device import DeviceStore
 from rb_torchrl.replay.stores.flat import FlatStore
 
 
@@ -69,8 +76,8 @@ class WritePath(private.SamplerBase):
                 raise TypeError("mark_update needs storage=, from which it reads the rows")
             if type(index) is int and 0 <= index < private.length(storage):
                 slots = self._one_slot
-                slots[0] = index
-            else:
+                slots[0], self._stock_writes = index, None
+            elif (slots := self._just_written(index, storage)) is None:
                 slots = np.array(inputs.slots(index, storage).numpy(force=True))
                 lowest = slots.min(initial=0)
                 if lowest < -1 or slots.max(initial=-1) >= private.length(storage):
@@ -78,6 +85,21 @@ class WritePath(private.SamplerBase):
                 slots = slots[slots >= 0] if lowest < 0 else slots
             self.follow(storage, slots)
             self.commit(storage, slots, self.prepare(partial(reading.stored, storage, slots)))
+
+    def _just_written(self, index: Any, storage: Storage) -> np.ndarray | None:
+        """An index's slots with no wait, if TorchRL's own writer has just made it on a GPU."""
+        before, self._stock_writes = self._stock_writes, None
+        if self.shared or not getattr(index, "is_cuda", False):
+            return None
+        writer, width = private.writer_of(self.buffer()), width_of(storage)
+        if type(writer) not in (RoundRobinWriter, TensorDictRoundRobinWriter):
+            return None
+        # Any other caller's index comes with no rise in the writer's count.
+        self._stock_writes = private.write_count(writer)
+        if before is None or (self._stock_writes - before) * width != len(index):
+            return None
+        end = (private.cursor_of(writer) or 0) * width
+        return np.arange(end - len(index), end) % storage.max_size
 
     def add(self, index: Any) -> None:
         """Nothing is left to do: the row has been taken in."""
@@ -88,6 +110,8 @@ class WritePath(private.SamplerBase):
         """Take in rows that nobody reported, such as those there first. Returns the length."""
         if self.storage() is not storage:
             self.attach(storage)
+        elif self._awaits_device:
+            self._choose_store(storage)
         store, length = self.store, private.length(storage)
         if length == store.filled.item(0) or store.partitions.count > 1:
             return length
@@ -130,6 +154,9 @@ class WritePath(private.SamplerBase):
         self.storage: Callable[[], Storage | None] = _nothing
         self.buffer: Callable[[], Any] = _nothing
         self._finished, self._one_slot = -2, np.zeros(1, np.int64)
+        # Whether the storage has yet to take its device from its first rows.
+        self._awaits_device = False
+        self._stock_writes: int | None = None  # The writer's count at the last `mark_update`.
 
     def check_size(self, storage: Storage) -> int:
         """The slots that the storage needs. One of several dimensions rounds its size up."""
@@ -143,8 +170,9 @@ class WritePath(private.SamplerBase):
 
     @whole
     def attach(self, storage: Storage) -> None:
-        """Choose the store that suits a storage, on first seeing it."""
-        size, store = self.check_size(storage), self.store
+        """On first seeing a storage."""
+        self.check_size(storage)
+        private.bring_rows_to_device(storage)
         if self.storage is not _nothing:  # Another storage: these are other rows.
             if any(buffer.storage is self.storage() for buffer in self._buffers()):
                 warnings.warn(
@@ -154,10 +182,7 @@ class WritePath(private.SamplerBase):
                 )
             self.clear()
             self.detach()
-        device = self.wanted_device or getattr(storage, "device", None) or CPU
-        device = device if isinstance(device, torch.device) and device.type == "cuda" else CPU
-        if device.type != store.device.type or size > len(store.serial):
-            self.replace_store(size // store.partitions.count, store.rule, device)
+        self._choose_store(storage)
         if self.shared:
             self._share_storage(storage)
         self.storage = weakref.ref(storage)
@@ -165,6 +190,24 @@ class WritePath(private.SamplerBase):
             self.buffer = weakref.ref(buffer)
             if self.generator is None:  # set_sampler does not pass it on.
                 self.generator = private.generator_of(buffer)
+
+    @whole
+    def _choose_store(self, storage: Storage) -> None:
+        """Make the store suit the storage's size and device."""
+        size, store, rows_on = self.check_size(storage), self.store, getattr(storage, "device", CPU)
+        self._awaits_device = rows_on == "auto"
+        device = gpu_of(self.wanted_device or rows_on) or CPU
+        if device != store.device or size > len(store.serial):
+            self.replace_store(size // store.partitions.count, store.rule, device)
+        self._order_work(storage)
+
+    def _order_work(self, storage: Storage) -> None:
+        """A GPU works behind the host, so a lock must order its work, and not just the launches."""
+        if gpu := gpu_of(self.store.device) or gpu_of(getattr(storage, "device", None)):
+            if self.shared:
+                self.lock.gpu = self._write_guard.gpu = gpu
+            else:
+                self.lock = locks.StreamLock(self.lock, gpu)
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
         with self.lock:
@@ -178,7 +221,7 @@ class WritePath(private.SamplerBase):
     def new_store(self, capacity: int, rule: np.ndarray, device: torch.device) -> WeightStore:
         if device.type == "cpu":
             return FlatStore(capacity, rule, self.max_within_buffer)
-        return DenseStore(capacity, rule, self.max_within_buffer, device)
+        return DeviceStore(capacity, rule, self.max_within_buffer, device)
 
     def replace_store(self, capacity: int, rule: np.ndarray, device: torch.device) -> None:
         """Carry the rows over to a store of another size, kind or device."""
@@ -186,6 +229,11 @@ class WritePath(private.SamplerBase):
             raise RuntimeError(
                 "the sampler was shared between processes before it had seen this storage; "
                 "write one batch to the buffer before starting them"
+            )
+        if self.store.captured:
+            raise RuntimeError(
+                "a CUDA graph holds this sampler's memory, which another storage or device would "
+                "replace. Build a new sampler, and capture it"
             )
         old, new = self.store, self.new_store(capacity, rule, device)
         for name in ("writes", "draws"):
@@ -226,6 +274,7 @@ class WritePath(private.SamplerBase):
     def _share_storage(self, storage: Storage) -> None:
         _check_shareable(storage)
         private.share_rows(storage)
+        self._order_work(storage)
         for buffer in self._buffers(storage):
             private.survive_deaths(buffer, self._write_guard, self.lock)
 

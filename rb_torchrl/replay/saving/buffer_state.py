@@ -20,6 +20,8 @@ from rb_torchrl.replay.saving.sampler_state import refusing_damage
 
 def _encode(value: Any, copy: bool) -> Any:
     if isinstance(value, Tensor):
+        if not value.is_cpu:  # A GPU may have no room for a second copy.
+            return value.detach().cpu()
         # Through DLPack a slice gets a storage of its own size, which is what torch.save writes.
         value = torch.from_dlpack(value.detach())
         return value.clone() if copy else value

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rb_torchrl.replay.concurrency.shared_arrays import Shareable, zeros
+from rb_torchrl.replay.devices import CPU, upload
 from rb_torchrl.replay.partitions import Partitions
 
 # One record for each partition. With tau="auto", `tau` is 0.
@@ -40,7 +41,6 @@ ALMOST_ONE = 1 - 2.0**-52
 # Sums of weights are kept between 1 / RANGE and RANGE, by taking out a common factor.
 RANGE = 1e100
 
-CPU = torch.device("cpu")
 ALL = slice(None)
 Snapshot = dict[str, Tensor]
 
@@ -76,6 +76,8 @@ class WeightStore(Shareable, ABC):
     device = CPU
     # Whether a draw counts against the row's whole group, as a numeric tau needs.
     grouped = False
+    # The random numbers that one draw takes, and whether a CUDA graph holds draws or updates.
+    numbers_a_draw, captured = 1, False
     derived: tuple[str, ...] = ("filled", "writes", "auto")
 
     def __init__(self, capacity: int, rule: np.ndarray, max_within_buffer: bool) -> None:
@@ -178,7 +180,7 @@ class WeightStore(Shareable, ABC):
         priority, decay = self.column("priority", partition), self.column("decay", partition)
         if not len(priority):
             return priority
-        barred = torch.from_numpy(self.barred[partition, : len(priority)]).to(self.device)
+        barred = upload(self.barred[partition, : len(priority)], self.device)
         logs = log_weights(priority, decay, self.rule[partition]).masked_fill_(barred, -math.inf)
         return logs.softmax(0).nan_to_num_()
 
