@@ -244,6 +244,10 @@ class Rules(TorchDispatchMode):
         gpu, kwargs, name = self.gpu, kwargs or {}, operation.overloadpacket.__name__
         if gpu.now.unchecked or operation.is_view or name in ("set_", "_unsafe_view"):
             return operation(*args, **kwargs)
+        if name == "_foreach_copy_":
+            for pair in zip(*args[:2], strict=True):
+                self.__torch_dispatch__(torch.ops.aten.copy_.default, types, (*pair, *args[2:]))
+            return None
         inputs = list(tensors_in(*args, *kwargs.values()))
         allocates = "device" in kwargs and name != "_to_copy"
         devices = ({gpu.now.device} if allocates else set(map(home, inputs))) - {CPU}

@@ -1,6 +1,7 @@
 """On a GPU nothing waits, a graph follows the buffer, and state moves between devices."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import deepcopy
 
@@ -115,13 +116,12 @@ def test_writes_do_not_wait(tau, source, evict):
 @both_buffers
 def test_the_detector_waits_once_for_a_block_of_rows(kind, gpu):
     buffer = on_gpu(kind, 4096)
-    buffer.extend(steps(1024))
-    parts = steps(64).to("cuda").split(2)
-    gpu.reset()
-    for part in parts:
+    for number, part in enumerate(steps(64 * 16).to("cuda").split(16)):
+        if number == 36:  # Until then, the detector is chosen anew as the rows double.
+            gpu.reset()
         buffer.extend(part)
     ours = [stack for stack in gpu.waits if not any("storages" in file for file in stack)]
-    assert 0 < len(ours) <= 0.2 * len(parts)
+    assert 0 < len(ours) <= 0.2 * 28
 
 
 def test_an_index_of_the_callers_is_not_taken_for_the_writers():
@@ -327,3 +327,16 @@ def test_a_change_is_found_in_rows_on_a_gpu():
         buffer.extend(part.to("cuda"))
     faded = numbers(buffer.sampler.decay()) > 1
     assert np.flatnonzero(faded).tolist() == list(range(3, 400, 4))
+
+
+def test_threads_share_one_buffer():
+    buffer = on_gpu(tau=0.1)
+    buffer.extend(rows(range(4)))
+
+    def work(_):
+        buffer.extend(rows([0, 1]))
+        return numbers(buffer.sample(8)["next", "reward"]).astype(int)
+
+    with ThreadPoolExecutor(2) as pool:
+        drawn = np.concatenate(list(pool.map(work, range(6))))
+    assert buffer.sampler.counts()[:4].tolist() == np.bincount(drawn, minlength=4).tolist()

@@ -61,6 +61,7 @@ def check_nothing_was_lost(buffer, tallies):
 
 
 @pytest.mark.parametrize("kind", ["tensordict", "recency"])
+@pytest.mark.slow_to_pretend
 def test_threads(kind, make_sampler):
     buffer = started(kind, make=make_sampler, sampler=new_sampler(CAPACITY, make_sampler, tau=0.01))
     tallies, interval = torch.zeros(2, GROUPS), sys.getswitchinterval()

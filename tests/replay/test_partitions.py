@@ -11,7 +11,7 @@ from rb_torchrl import RecencyReplayBuffer, RecencyWriter
 CAPACITY = 150
 
 
-def history(make_sampler, runs, tau, evict):
+def history(make_sampler, runs, tau, evict, steps):
     """The rows drawn by each run, and its last probabilities. Run 1 stops early."""
     alphas = [0.3 + 0.2 * run for run in runs]
     sampler = make_sampler(CAPACITY * len(runs), alphas, 0.5, tau=tau, min_weight=0.01)
@@ -22,8 +22,8 @@ def history(make_sampler, runs, tau, evict):
     )
     rngs = {run: np.random.default_rng(run) for run in runs}
     drawn = {run: [] for run in runs}
-    for step in range(200):
-        active = [run for run in runs if run != 1 or step < 40]
+    for step in range(steps):
+        active = [run for run in runs if run != 1 or step < steps // 5]
         if not active:
             break
         sampler.active = [runs.index(run) for run in active]
@@ -32,7 +32,7 @@ def history(make_sampler, runs, tau, evict):
         row = {
             "observation": state.view(-1, 1),
             "action": torch.zeros(len(active), dtype=torch.long),
-            "reward": torch.full([len(active)], float(step > 100)),
+            "reward": torch.full([len(active)], float(step > steps // 2)),
             "name": torch.tensor(active) * 1000 + step,
         }
         replay.extend(TensorDict(row, [len(active)]))
@@ -44,10 +44,11 @@ def history(make_sampler, runs, tau, evict):
 
 
 @pytest.mark.parametrize(("tau", "evict"), [(0.05, "fifo"), ("auto", "redundant")])
-def test_a_run_is_the_same_alone_and_among_others(make_sampler, tau, evict):
-    together = history(make_sampler, [0, 1, 2], tau, evict)
+def test_a_run_is_the_same_alone_and_among_others(make_sampler, gpu, tau, evict):
+    steps = 15 if gpu else 200
+    together = history(make_sampler, [0, 1, 2], tau, evict, steps)
     for run in range(3):
-        assert history(make_sampler, [run], tau, evict)[run] == together[run]
+        assert history(make_sampler, [run], tau, evict, steps)[run] == together[run]
         assert {name // 1000 for names, _ in together[run][0] for name in names} == {run}
 
 

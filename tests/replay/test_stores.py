@@ -313,7 +313,7 @@ def test_slots_past_two_to_the_24_are_drawn_as_often_as_they_should_be(make_stor
     store = make_store(size, alpha=1.0)
     write(store, np.arange(size), np.zeros(size, np.int64))
     update(store, [size - 2, size - 1], [2.0**23, 2.0**23])
-    slots, _ = draw(store, (np.arange(1000) + 0.5) / 1000)
+    slots, _ = draw(store, np.c_[np.arange(1000) + 0.5, np.arange(1000) % 2 * 500 + 250] / 1000)
     assert [(slots == size - 2).sum(), (slots == size - 1).sum()] == pytest.approx(
         [250, 250], abs=1
     )
