@@ -1,8 +1,8 @@
 """tau="auto" on SAC's own rows in MuJoCo: `python -m benchmarks.mujoco_changes --help`.
 
 SAC learns a task with uniform replay, and from there each scenario goes on in its own way. The
-rows are recorded once and then written to the sampler. Only in the part "pays" does SAC learn
-through the sampler. The same command continues an interrupted study.
+rows are recorded once and then written to the sampler. The same command continues an interrupted
+study.
 """
 
 import argparse
@@ -26,7 +26,9 @@ from benchmarks.small_sac import BATCH, Agent
 from rb_torchrl import RecencyPrioritizedSampler
 
 TASKS = ("HalfCheetah", "Hopper", "Ant", "Reacher", "Walker2d", "Swimmer", "Pusher")
-PAYING_TASKS = ("HalfCheetah", "Hopper", "Walker2d")
+TASKS += ("InvertedDoublePendulum", "Humanoid")
+# The part of the reward that is turned is the first of these that a task reports.
+MAIN_REWARDS = ("reward_forward", "reward_dist", "reward_survive")
 CHANGES, MASSES, DRIFTS = ("reversed", "dead", "turned"), (1.25, 1.5, 2, 4), (3000, 30_000)
 WRITES = (1, 32, 250, 1000)
 RANDOM_STEPS, LEARNED, CAPACITY = 2000, 30_000, 64_000
@@ -35,7 +37,7 @@ COLUMNS = ("state", "action", "reward", "after", "terminated", "done")
 
 
 class World:
-    """A task with one motor, its masses and the sign of its main reward open to change."""
+    """A task in which a motor, the masses, gravity and the sign of the main reward can change."""
 
     def __init__(self, task, seed):
         limit = min(gym.spec(f"{task}-v5").max_episode_steps, 250)
@@ -45,7 +47,8 @@ class World:
         self.model = self.env.unwrapped.model
         self.masses, self.inertias = self.model.body_mass.copy(), self.model.body_inertia.copy()
 
-    def step(self, action, gain=1.0, mass=1.0, sign=1.0):
+    def step(self, action, gain=1.0, mass=1.0, gravity=1.0, sign=1.0):
+        self.model.opt.gravity[2] = -9.81 * gravity
         self.model.body_mass[:], self.model.body_inertia[:] = (
             mass * self.masses,
             mass * self.inertias,
@@ -53,7 +56,7 @@ class World:
         force = action * self.high
         force[self.motor] *= gain
         after, reward, terminated, truncated, info = self.env.step(force)
-        reward += (sign - 1) * info.get("reward_forward", info.get("reward_dist"))
+        reward += (sign - 1) * next(info[name] for name in MAIN_REWARDS if name in info)
         done = terminated or truncated
         state, self.state = self.state, self.env.reset()[0] if done else after
         return state, action, reward, after, terminated, done
@@ -65,12 +68,8 @@ def lasting(change, steps):
     return lambda step: settings if step < steps else {}
 
 
-def uniform(rng, rows, stored):
-    return rng.integers(stored, size=(UPDATES, BATCH))
-
-
-def play(world, agent, earlier, steps, settings=lambda step: {}, choose=uniform):
-    """The earlier rows and some more, with learning unless `choose` is None."""
+def play(world, agent, earlier, steps, settings=lambda step: {}, learn=True):
+    """The earlier rows and some more."""
     first = len(earlier["done"]) if earlier else 0
     shapes = [world.state.shape, world.high.shape, (), world.state.shape, (), ()]
     rows = {}
@@ -83,14 +82,14 @@ def play(world, agent, earlier, steps, settings=lambda step: {}, choose=uniform)
             action = agent.rng.uniform(-1, 1, len(action))
         for name, value in zip(COLUMNS, world.step(action, **settings(step - first)), strict=True):
             rows[name][step] = value
-        if choose and step >= RANDOM_STEPS // 2 and (step + 1) % STEPS_A_ROUND == 0:
-            for batch in choose(agent.rng, rows, step + 1):
+        if learn and step >= RANDOM_STEPS // 2 and (step + 1) % STEPS_A_ROUND == 0:
+            for batch in agent.rng.integers(step + 1, size=(UPDATES, BATCH)):
                 agent.learn(*(rows[name][batch] for name in COLUMNS[:5]))
     return rows
 
 
-def new_buffer(alpha=0.6):
-    sampler = RecencyPrioritizedSampler(CAPACITY, alpha, 0.4)
+def new_buffer():
+    sampler = RecencyPrioritizedSampler(CAPACITY, 0.6, 0.4)
     return TensorDictReplayBuffer(storage=LazyTensorStorage(CAPACITY), sampler=sampler)
 
 
@@ -158,15 +157,16 @@ class Study:
         return play(world, agent, rows, steps, **options)
 
     def scenarios(self, task, seed):
-        """Each scenario's rows. The policy is held still for masses and drifts, to save time."""
+        """Each scenario's rows. The policy is held still for the slight ones, to save time."""
         plans = {"restart": {"steps": 6000, "restart": True}}
         plans |= {name: {"steps": 4500, "settings": lasting(name, 3000)} for name in CHANGES}
         for mass in MASSES:
             settings = lambda _, mass=mass: {"mass": mass}  # noqa: E731
-            plans[f"mass x{mass}"] = {"steps": 3000, "settings": settings, "choose": None}
+            plans[f"mass x{mass}"] = {"steps": 3000, "settings": settings, "learn": False}
+        plans["gravity x2"] = {"steps": 3000, "settings": lambda _: {"gravity": 2}, "learn": False}
         for steps in DRIFTS:
             settings = lambda step, steps=steps: {"gain": 1 - step / steps}  # noqa: E731
-            plans[f"drift over {steps:,}"] = {"steps": steps, "settings": settings, "choose": None}
+            plans[f"drift over {steps:,}"] = {"steps": steps, "settings": settings, "learn": False}
 
         def record(plan):
             return {k: v[LEARNED:] for k, v in self.go_on(task, seed, **plan).items()}
@@ -206,37 +206,11 @@ class Study:
             results.append(result)
         return results
 
-    def reward(self, task, seed, change, replay):
-        """The mean reward over 12,000 steps of a change, and 6,000 after it is taken back."""
-        buffer, back = new_buffer(alpha=0), LEARNED + 12_000
-
-        def oracle(rng, rows, stored):
-            present = np.arange(LEARNED, stored) if stored <= back else np.r_[:LEARNED, back:stored]
-            return rng.choice(present, (UPDATES, BATCH))
-
-        def auto(rng, rows, stored):
-            list(write(buffer, rows, stored, 250))
-            drawn = buffer.sampler.sample(buffer.storage, UPDATES * BATCH)[0].numpy()
-            return rng.permutation(drawn).reshape(UPDATES, BATCH)
-
-        torch.manual_seed(seed)
-        choose = {"uniform": uniform, "oracle": oracle, "auto": auto}[replay]
-        rows = self.go_on(task, seed, 18_000, settings=lasting(change, 12_000), choose=choose)
-        return float(rows["reward"][LEARNED:].mean())
-
     def streams(self, tasks, seeds):
         for run in itertools.product(tasks, seeds):
             yield from self.kept(
                 f"{run[0]}-{run[1]}-watched{self.label}", lambda run=run: self.watch(*run)
             )
-
-    def pays(self, tasks, seeds):
-        for run in itertools.product(tasks, seeds, ("reversed", "turned")):
-            result = dict(zip(("task", "seed", "change"), run, strict=True))
-            for replay in ("uniform", "oracle", "auto"):
-                name = "-".join(map(str, (*run, replay))) + self.label * (replay == "auto")
-                result[replay] = self.kept(name, lambda args=(*run, replay): self.reward(*args))
-            yield result
 
 
 def share(hits):
@@ -282,27 +256,10 @@ def stream_tables(results):
     show("By kind of change", header, lines)
 
 
-def pay_table(results):
-    def gained(uniform, oracle, auto):
-        return (auto - uniform).sum() / (oracle - uniform).sum()
-
-    lines, replays = [], ["uniform", "oracle", "auto"]
-    for change, runs in [*results.groupby("change"), ("both", results)]:
-        columns = runs[replays].to_numpy().T
-        interval = stats.bootstrap(columns, gained, paired=True, method="percentile", rng=0)
-        low, high = interval.confidence_interval
-        means = [f"{mean:.2f}" for mean in columns.mean(1)]
-        lines.append([change, len(runs), *means, f"{gained(*columns):.2f} [{low:.2f}, {high:.2f}]"])
-    show("Mean reward a step", ["change", "runs", *replays, "share of the oracle's gain"], lines)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--parts", nargs="+", choices=["streams", "pays"], default=["streams", "pays"]
-    )
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[102, 103])
     parser.add_argument("--out", type=Path, default=Path("logs/mujoco_changes"))
     parser.add_argument("--label", default="", help="a new one reruns the sampler on the same rows")
     parser.add_argument("--minutes", type=float, default=np.inf, help="start nothing after this")
@@ -311,14 +268,9 @@ def main():
     torch.set_num_threads(1)
     study = Study(options.out, options.label, options.minutes)
     with threadpool_limits(1):
-        if "streams" in options.parts:
-            results = pd.DataFrame(study.streams(options.tasks, options.seeds))
-            results.to_csv(options.out / f"streams{options.label}.csv", index=False)
-            stream_tables(results)
-        if "pays" in options.parts and (tasks := [t for t in options.tasks if t in PAYING_TASKS]):
-            results = pd.DataFrame(study.pays(tasks, options.seeds))
-            results.to_csv(options.out / f"pays{options.label}.csv", index=False)
-            pay_table(results)
+        results = pd.DataFrame(study.streams(options.tasks, options.seeds))
+    results.to_csv(options.out / f"streams{options.label}.csv", index=False)
+    stream_tables(results)
 
 
 if __name__ == "__main__":

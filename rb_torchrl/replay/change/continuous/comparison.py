@@ -13,9 +13,12 @@ from rb_torchrl.replay.change.continuous.model import (
     ridge,
     rise,
 )
+from rb_torchrl.replay.change.continuous.process import whitener
 from rb_torchrl.replay.change.continuous.region import contains, enclose
 from rb_torchrl.replay.change.continuous.samples import evenly, join, take, thin
-from rb_torchrl.replay.change.continuous.two_worlds import MARGIN, Verdict, pooled, weigh, whitener
+from rb_torchrl.replay.change.continuous.shift import FEWEST_ROWS, MOST_ROWS, find_shift
+from rb_torchrl.replay.change.continuous.two_worlds import weigh
+from rb_torchrl.replay.change.continuous.verdict import Finding, Verdict, pooled
 from rb_torchrl.replay.change.interface import Transitions
 
 # The most and the fewest rows on each side of one test. Its cost grows with the cube of the first.
@@ -24,6 +27,8 @@ MOST, FEWEST = 112, 8
 GOALS = 4
 # A change is local only if at least this share of the rows lies outside it.
 SPARED = 0.2
+# Old rows that miss new outcomes by this many spreads are grossly wrong, for whatever reason.
+GROSS = 1.5
 
 
 def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -99,7 +104,7 @@ def _comparable(new: Transitions, old: Transitions) -> tuple[Transitions, Transi
 class Comparison:
     """Some new transitions and some old ones, on a common scale.
 
-    A region of None is everywhere, and a verdict of None means that there were too few rows.
+    A region of None is everywhere, and a result of None means that there were too few rows.
     """
 
     def __init__(self, new: Transitions, old: Transitions) -> None:
@@ -150,7 +155,38 @@ class Comparison:
 
     def test(self, region: np.ndarray | None) -> Verdict | None:
         """Whether the world has changed in a given region."""
-        return self._test(*self._within(region)) if self.possible else None
+        if not self.possible:
+            return None
+        new, old = self._within(region)
+        verdict = self._test(new, old)
+        if verdict and not verdict.changed and verdict.miss.max() > GROSS and new.sum() > MOST:
+            # A change often throws the agent into new states. Only the rows near old ones tell.
+            here, there = self.new_x @ self._metric, self.old_x[old] @ self._metric
+            gaps = _distances(here, there).min(1) + (here**2).sum(1)
+            nearest = self._test(new & (gaps <= np.sort(gaps[new])[MOST - 1]), old)
+            return nearest if nearest and nearest.changed else verdict
+        return verdict
+
+    @cached_property
+    def _overall(self) -> Verdict | None:
+        return self.test(None)
+
+    def search_for_shift(self) -> Finding | None:
+        """Whether the world has changed slightly, and alike everywhere."""
+        if not self.possible or min(len(self.new_x), len(self.old_x)) < FEWEST_ROWS:
+            return None
+        new = evenly(len(self.new_x), MOST_ROWS)
+        near = _neighbours(self.new_x[new] @ self._metric, self.old_x @ self._metric, MOST_ROWS)
+        causes = np.concatenate([self.old_x[near], self.new_x[new]])
+        outcomes = np.concatenate([self.old_y[near], self.new_y[new]]) * self.testable
+        actions = self.new.action.shape[1] + self.scale.choices.shape[1]
+        verdict = find_shift(causes, outcomes, len(near), actions)
+        if not verdict.quiet and self._overall:
+            # Where the old rows are grossly wrong, it takes less to show that they are out of date.
+            gross = self._overall.miss > GROSS
+            doubt = np.where(gross, verdict.doubt / 1.5, verdict.doubt)
+            verdict = verdict._replace(doubt=doubt, miss=np.where(gross, GROSS, verdict.miss))
+        return Finding(verdict, slight=True)
 
     def in_units(self, verdict: Verdict, column: int) -> float:
         """A verdict's miss in the outcome's own units, which do not depend on the rows chosen."""
@@ -174,33 +210,33 @@ class Comparison:
         nearest = _distances(self.new_x, self.old_x).argmin(1)
         return (new - helps * old[nearest]) * self.testable, old[some] - helps * correction
 
-    def search(self) -> tuple[Verdict | None, np.ndarray | None]:
+    def search(self) -> Finding | None:
         """Whether the world has changed anywhere, and the region in which it has or may have."""
-        overall = self.test(None)
+        overall = self._overall
         if overall is None or len(self.new_x) < 4 * FEWEST:
-            return overall, None
+            return overall and Finding(overall)
         surprises, usual = self._surprises
         limit = 4 * abs(usual).mean(0) + 2 * TOLERANCE
         odd = abs(surprises) > limit
         excess = (odd.mean(0) + 0.01) / ((abs(usual) > limit).mean(0) + 0.01)
         column = overall.column if overall.changed else int(excess.argmax())
         if excess[column] < 2.5:
-            return overall, None
+            return Finding(overall)
         where, odd = places(self.new), odd[:, column]
         region = enclose(where, odd)
         new, old = self._within(region)
         if not self._is_local(new, old, surprises[:, column], column):
-            return overall, None
+            return Finding(overall)
         if overall.changed:
             inside = self._test(new, old)
-            return inside if inside and inside.changed else overall, region
+            return Finding(inside if inside and inside.changed else overall, region)
         # A region drawn around odd rows proves nothing about those rows, so test it on others.
         drawn = np.arange(len(odd)) % 2 == 0
         new, old = self._within(enclose(where[drawn], odd[drawn]))
         inside = self._test(new & ~drawn, old)
         if inside is not None and inside.quiet:
-            return overall, None
-        return inside, region
+            return Finding(overall)
+        return Finding(inside or overall, region)
 
     def _is_local(
         self, new: np.ndarray, old: np.ndarray, surprises: np.ndarray, column: int
@@ -215,11 +251,11 @@ class Comparison:
         if trend @ surprises[~new] > 0.25 * (trend @ trend) and trend.std() > TOLERANCE / 2:
             return False
         rest = self._test(~new, ~old, TOLERANCE / 4)
-        return rest is not None and rest.gain[column] - rest.doubt[column] < MARGIN
+        return rest is not None and rest.excess[column] < rest.doubt[column]
 
-    def late_start(self, column: int, region: np.ndarray | None) -> int | None:
+    def late_start(self, found: Finding) -> int | None:
         """The serial at which a change begins, if that is well after the first of the new rows."""
-        inside = self._within(region)[0]
+        inside, column = self._within(found.region)[0], found.verdict.column
         at, score = rise(np.log(self._surprises[0][inside, column] ** 2 + TOLERANCE**2))
         return int(self.new.serial[inside][at]) if score > 5 and 4 * at > inside.sum() else None
 

@@ -1,5 +1,6 @@
-"""When to compare new rows with old ones, and what to conclude."""
+"""Which new rows to compare with which old ones, and what to conclude."""
 
+from dataclasses import astuple
 from typing import ClassVar, Self
 
 import numpy as np
@@ -20,14 +21,13 @@ from rb_torchrl.replay.change.continuous.samples import (
     take,
     widen,
 )
+from rb_torchrl.replay.change.continuous.schedule import LONGEST_WAIT, Schedule
 from rb_torchrl.replay.change.continuous.screen import Screen
 from rb_torchrl.replay.change.continuous.threads import one_thread
-from rb_torchrl.replay.change.continuous.two_worlds import MARGIN, Verdict
+from rb_torchrl.replay.change.continuous.verdict import Finding
 from rb_torchrl.replay.change.interface import Revision, StoredRows, Transitions
 
 LARGEST_BLOCK = 256
-# The most transitions between two audits. This bounds their cost in a steady world.
-LONGEST_WAIT = 65_536
 
 
 def _fewest(rows: Transitions) -> int:
@@ -38,34 +38,19 @@ def _fewest(rows: Transitions) -> int:
 class ModelDetector:
     """Fades the rows that newer ones contradict, and restores them when newer ones agree again.
 
-    Rows are compared when the screen suspects a change, and at *audits*, which come further and
-    further apart while nothing happens. Audits find drifts, and changes that the screen missed.
+    Rows are compared when the screen suspects a change, and at audits, which find drifts and the
+    changes that the screen missed.
     """
 
-    VERSION: ClassVar[int] = 2
-    _COUNTERS = (
-        "_block",
-        "_since",
-        "_age",
-        "_refit_at",
-        "_audit_at",
-        "_suspect",
-        "_examine_at",
-        "_audited",
-    )
+    VERSION: ClassVar[int] = 3
 
     def __init__(self) -> None:
         self._history, self._fades, self._block = History(), Fades(), FEWEST
         self._start_world(0, 0)
 
     def _start_world(self, serial: int, age: int) -> None:
-        self._since = serial  # The first serial of the present world.
-        self._age = age  # The transitions seen in it. The times below are ages too.
-        self._refit_at, self._audit_at = 2 * FEWEST, max(2 * age, 4 * FEWEST)
-        self._audited = 0  # When an audit last compared rows; 0 if the next is to be a wide one.
+        self._plan = Schedule(serial, age, audit_at=max(2 * age, Schedule.audit_at))
         self._screen: Screen | None = None
-        self._suspect = 0  # The serial at which a change may have begun, if one is suspected.
-        self._examine_at = 0
 
     @property
     def block(self) -> int:
@@ -96,125 +81,142 @@ class ModelDetector:
         block = self._history.admit(block)
         if not len(block.row):
             return
-        self._age += len(block.row)
+        plan = self._plan
+        plan.age += len(block.row)
         if self._fades.cursor >= 0:
             self._fades.sweep(view, view.decays.copy(), None, 0)
         if self._screen and (sign := self._screen.watch(block)) is not None:
             self._raise_suspicion(view, self._screen, sign)
-        if self._suspect and self._age >= self._examine_at:
+        if plan.suspect and plan.age >= plan.examine_at:
             self._examine(view)
-        elif last and self._age >= self._audit_at:
+        elif last and plan.age >= plan.audit_at:
             self._audit(view)
-        if self._age >= self._refit_at and not self._suspect:
-            rows = view.read(view.latest(self._since), 2 * WINDOW)
+        if self._plan.doubted and plan.age >= plan.recheck_at:
+            self._recheck(view)
+        plan = self._plan  # A new world may have begun.
+        if plan.age >= plan.refit_at and not plan.suspect:
+            rows = view.read(view.latest(plan.since), 2 * WINDOW)
             if len(rows.row) >= FEWEST:
                 self._screen = Screen.fit(rows, self._screen)
-            self._refit_at = self._age + min(self._age // 2, LONGEST_WAIT // 4)
+            plan.plan_refit()
 
     def _raise_suspicion(self, view: View, screen: Screen, sign: int) -> None:
         suspected = len(view.latest(int(screen.began[sign])))
-        rows = view.read(view.latest(self._since)[-2 * suspected - 1 :], RECENT)
+        rows = view.read(view.latest(self._plan.since)[-2 * suspected - 1 :], RECENT)
         if len(rows.row) < 2:
             return
         onset = screen.onset(rows, sign)
         # Waiting for half a block lets a short burst of bad rows pass without a fade.
         needed = max(_fewest(rows), self._block // 2)
-        due = self._age + needed - int((rows.serial >= onset).sum())
-        self._examine_at = min(due, self._examine_at) if self._suspect else due
-        self._suspect = onset
+        count = int((rows.serial >= onset).sum())
+        self._plan.raise_suspicion(onset, needed - count, count)
 
     def _trusted(self, view: View, start: int, stop: int) -> np.ndarray:
         any_faded = bool(self._fades.standing) or self._fades.first > 1
         return view.between(start, stop, unfaded=any_faded)
 
+    def _since(self, view: View, suspect: int, most: int) -> tuple[Transitions, Comparison, int]:
+        """Some rows since a suspected change, compared with trusted ones, and how many there are."""
+        rows = view.latest(suspect)
+        old = view.read(self._trusted(view, 0, suspect - self._gap), POOL)
+        new = view.read(rows, most)
+        return new, Comparison(new, old), self._history.transitions_in(len(rows))
+
+    @property
+    def _gap(self) -> int:
+        """A change may have begun this many rows earlier than suspected, so they are not old."""
+        return self._history.rows_for(min(WINDOW, self._plan.age // 8))
+
+    def _onset(self, view: View, suspect: int, comparison: Comparison, found: Finding) -> int:
+        count = 2 * (len(view.latest(suspect)) + self._gap)
+        around = view.read(view.latest(self._plan.since)[-count:], RECENT)
+        return comparison.onset(around, found.verdict.column, found.region) or suspect
+
     def _examine(self, view: View) -> None:
-        """Compare the rows since the suspected change with the trusted ones before it."""
-        rows = view.latest(self._suspect)
-        count = self._history.transitions_in(len(rows))
-        # The change may have begun earlier than suspected, and its rows must not count as old.
-        gap = self._history.rows_for(min(WINDOW, self._age // 8))
-        old = view.read(self._trusted(view, 0, self._suspect - gap), POOL)
-        new = view.read(rows, WINDOW)
-        comparison = Comparison(new, old)
-        verdict, region = comparison.search()
-        if verdict and verdict.changed:
-            around = view.read(view.latest(self._since)[-2 * (len(rows) + gap) :], RECENT)
-            began = comparison.onset(around, verdict.column, region) or self._suspect
-            self._change(view, new, verdict, region, began)
+        """Look for a clear change, soon after the screen has suspected one."""
+        plan = self._plan
+        new, comparison, count = self._since(view, plan.suspect, WINDOW)
+        found = comparison.search()
+        if found and found.verdict.changed:
+            self._change(view, new, found, self._onset(view, plan.suspect, comparison, found))
             return
-        if region is not None or count < MOST or (verdict and verdict.gain.max() > MARGIN):
-            self._plan_wide_audit()
-        if 0 < count < WINDOW and not (verdict and verdict.quiet):
-            self._examine_at = self._age + max(count, FEWEST)
+        if count < MOST or (found and (found.region is not None or found.verdict.excess.max() > 0)):
+            plan.plan_wide_audit()
+        if 0 < count < WINDOW and not (found and found.verdict.quiet):
+            plan.examine_at = plan.age + max(count, FEWEST)
         else:
-            self._suspect, self._refit_at = 0, self._age  # The screen was misled by new states.
+            plan.end_examination()
         self._review(view, new, thorough=False)
+
+    def _recheck(self, view: View) -> None:
+        """Look for a slight change, now that enough rows have followed a suspicion."""
+        plan = self._plan
+        new, comparison, count = self._since(view, plan.doubted, 2 * WINDOW)
+        found = comparison.search_for_shift()
+        if found and not found.verdict.quiet and (clear := comparison.search()):
+            found = clear if clear.verdict.changed else found
+        if found and found.verdict.changed:
+            self._change(view, new, found, self._onset(view, plan.doubted, comparison, found))
+        elif found and not found.verdict.quiet and count < 2 * WINDOW:
+            plan.recheck_at = plan.age + WINDOW // 4
+        else:
+            plan.end_recheck()
 
     def _audit(self, view: View) -> None:
         """Compare the newest rows with the older half of the trusted ones, and with the faded."""
-        self._audit_at = self._age + min(self._age, max(WINDOW, self._age // 8), LONGEST_WAIT)
+        plan = self._plan
+        plan.plan_audit()
         if self._audit_can_wait(view):
             return
-        wide = not self._audited
-        count = min(self._age // 2, 2 * WINDOW if wide else WINDOW)
+        wide = not plan.audited
+        count = min(plan.age // 2, 2 * WINDOW if wide else WINDOW)
         newest = min(self._history.rows_for(count), len(view.serials) // 2)
-        new = view.read(view.latest(self._since)[-max(newest, 1) :], count)
-        self._audited = self._age
+        new = view.read(view.latest(plan.since)[-max(newest, 1) :], count)
+        plan.audited = plan.age
         if len(new.row) < _fewest(new):
             return
         rows = self._trusted(view, 0, int(new.serial[0]))
         serials = view.serials[rows]
-        middle = (max(self._since, serials.min(initial=new.serial[0])) + new.serial[-1]) // 2
+        middle = (max(plan.since, serials.min(initial=new.serial[0])) + new.serial[-1]) // 2
         comparison = Comparison(new, view.read(rows[serials < middle], POOL))
-        verdict, region = comparison.search()
-        # These old rows may come from a far worse policy, which seldom earned a sparse reward.
-        verdict = verdict and verdict._replace(excused=2 * verdict.excused)
-        if not (verdict and verdict.changed):
-            if region is not None and not wide:
-                self._plan_wide_audit()
+        found = comparison.search()
+        found = found and found.with_caution()
+        if found and not found.verdict.changed and found.region is None:
+            shift = comparison.search_for_shift()
+            found = shift.with_caution() if shift else found
+        if not (found and found.verdict.changed):
+            if found and found.region is not None and not wide:
+                plan.plan_wide_audit()
             self._review(view, new, thorough=True)
-        elif began := comparison.late_start(verdict.column, region):
+        elif began := comparison.late_start(found):
             # The newest rows hold both worlds, which blurs the verdict.
-            later = take(new, new.serial >= began)
-            sharper, there = Comparison(later, comparison.old).search()
-            if sharper and sharper.changed:
-                verdict, region = sharper, there
-            self._change(view, new, verdict, region, began)
+            sharper = Comparison(take(new, new.serial >= began), comparison.old).search()
+            self._change(
+                view, new, sharper if sharper and sharper.verdict.changed else found, began
+            )
         else:
-            began = comparison.onset(join(view.read(rows, RECENT), new), verdict.column, region)
-            self._change(view, new, verdict, region, began or int(middle))
-
-    def _plan_wide_audit(self) -> None:
-        """A drift, or a change in a small region, shows only once many more rows have come."""
-        if self._audited and self._age > 4 * WINDOW:
-            self._audit_at, self._audited = self._age + 2 * WINDOW, 0
+            began = comparison.onset(join(view.read(rows, RECENT), new), found.verdict.column, found.region)
+            self._change(view, new, found, began or int(middle))
 
     def _audit_can_wait(self, view: View) -> bool:
         """Whether nothing is faded, an audit was made not long ago, and old rows look like new."""
-        if self._fades.standing or not self._screen or self._age > 2 * self._audited:
+        if self._fades.standing or not self._screen or self._plan.age > 2 * self._plan.audited:
             return False
         rows = view.read(evenly(len(view.serials), WINDOW), WINDOW)
-        rows = take(rows, rows.serial >= self._since)
+        rows = take(rows, rows.serial >= self._plan.since)
         return (
             len(rows.row) >= WINDOW // 2
-            and self._age > LONGEST_WAIT // 2
+            and self._plan.age > LONGEST_WAIT // 2
             and self._screen.finds_ordinary(rows)
         )
 
-    def _change(
-        self,
-        view: View,
-        new: Transitions,
-        verdict: Verdict,
-        region: np.ndarray | None,
-        began: int,
-    ) -> None:
+    def _change(self, view: View, new: Transitions, found: Finding, began: int) -> None:
         """Fade the trusted rows from before a change, and restore any that it has made right."""
-        fades = self._fades
+        fades, (verdict, region, slight) = self._fades, found
         new = take(new, new.serial >= min(began, new.serial[-1]))
         review, spans = Review(view, fades, new), fades.unfaded(view.oldest, began)
         if review.has_only_left():
-            self._suspect = 0
+            self._plan.suspect = self._plan.doubted = 0
             fades.apply(view)
             return
         decay = depth(verdict, int(within(spans, view.serials).sum()))
@@ -226,7 +228,7 @@ class ModelDetector:
         for fade in restored:
             if fade.region is None or region is not None:
                 spans = without(spans, fade.spans)
-        fades.add(Fade(spans, began, decay, verdict.column, region))
+        fades.add(Fade(spans, began, decay, verdict.column, region, slight))
         fades.apply(view, began, verdict.column)
         self._start_world(began, len(new.row))
 
@@ -248,8 +250,10 @@ class ModelDetector:
             fades.apply(view)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        counters = [getattr(self, name) for name in self._COUNTERS]
-        state = {"counters": np.array([*counters, self._fades.first, self._fades.cursor])}
+        counters = [*astuple(self._plan), self._block]
+        state = {
+            "counters": np.array([*counters, self._block, self._fades.first, self._fades.cursor])
+        }
         state |= {f"history.{name}": value for name, value in vars(self._history).items()}
         if self._screen:
             arrays = [*self._screen.scale, *self._screen[1:]]
@@ -265,8 +269,8 @@ class ModelDetector:
             return {name.partition(".")[2]: np.array(state[name]) for name in names}
 
         self = cls()
-        *counters, self._fades.first, self._fades.cursor = state["counters"].tolist()
-        vars(self).update(zip(cls._COUNTERS, counters, strict=True))
+        *counters, self._block, self._fades.first, self._fades.cursor = state["counters"].tolist()
+        self._plan = Schedule(*counters)
         vars(self._history).update(part("history"))
         if screen := part("screen"):
             arrays, split = [screen[str(i)] for i in range(len(screen))], len(Scale._fields)
@@ -274,6 +278,6 @@ class ModelDetector:
         while fade := part(f"fade{len(self._fades.standing)}"):
             began, decay, column = int(fade["began"]), float(fade["decay"]), int(fade["column"])
             self._fades.standing.append(
-                Fade(fade["spans"], began, decay, column, fade.get("region"))
+                Fade(fade["spans"], began, decay, column, fade.get("region"), bool(fade["slight"]))
             )
         return self

@@ -11,7 +11,7 @@ import numpy as np
 from rb_torchrl.replay.change.continuous.model import places
 from rb_torchrl.replay.change.continuous.region import contains
 from rb_torchrl.replay.change.continuous.samples import View, narrow
-from rb_torchrl.replay.change.continuous.two_worlds import Verdict
+from rb_torchrl.replay.change.continuous.verdict import Verdict
 
 # Rows are fully faded once their outcomes are wrong by this share of the outcomes' spread.
 FULL_MISS = 0.45
@@ -54,6 +54,7 @@ class Fade:
     decay: float
     column: int  # The outcome that showed the change.
     region: np.ndarray | None
+    slight: bool = False  # Whether it took the test for a shift to show it.
 
 
 class Fades:

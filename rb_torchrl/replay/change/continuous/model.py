@@ -127,19 +127,19 @@ class Scale(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _planes(width: int) -> np.ndarray:
+def _planes(width: int, count: int) -> np.ndarray:
     """Fixed random planes; the last column holds their offsets."""
-    return np.random.default_rng(0).normal(size=(FEATURES, width + 1)).astype(np.float32) / 2
+    return np.random.default_rng(0).normal(size=(count, width + 1)).astype(np.float32) / 2
 
 
-def features(causes: np.ndarray) -> np.ndarray:
+def features(causes: np.ndarray, planes: int = FEATURES) -> np.ndarray:
     """A constant, the causes, their squares, and their distances from some random planes."""
     width = causes.shape[1]
     squared = causes.T[-FEATURES:]  # The actions come last, and rewards often hold their squares.
-    values = np.empty((width + 1 + len(squared) + FEATURES, len(causes)), np.float32)
+    values = np.empty((width + 1 + len(squared) + planes, len(causes)), np.float32)
     values[:width], values[width] = causes.T, 1
-    np.square(squared, out=values[width + 1 : -FEATURES])
-    np.abs(_planes(width) @ values[: width + 1], out=values[-FEATURES:])
+    np.square(squared, out=values[width + 1 : -planes])
+    np.abs(_planes(width, planes) @ values[: width + 1], out=values[-planes:])
     return values.T
 
 

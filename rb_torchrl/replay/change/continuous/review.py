@@ -7,11 +7,19 @@ from rb_torchrl.replay.change.continuous.fades import Fade, Fades, depth, within
 from rb_torchrl.replay.change.continuous.model import TOLERANCE, places
 from rb_torchrl.replay.change.continuous.region import contains
 from rb_torchrl.replay.change.continuous.samples import POOL, RECENT, WINDOW, View, join
-from rb_torchrl.replay.change.continuous.two_worlds import Verdict
+from rb_torchrl.replay.change.continuous.verdict import Verdict
 from rb_torchrl.replay.change.interface import Transitions
 
 # Faded rows are restored if their error on new rows is this share of their successors', or less.
 BETTER = 0.6
+
+
+def _test(comparison: Comparison, fade: Fade) -> Verdict | None:
+    """The test that showed a fade's change."""
+    if not fade.slight:
+        return comparison.test(fade.region)
+    found = comparison.search_for_shift()
+    return found.verdict if found else None
 
 
 class Review:
@@ -21,6 +29,7 @@ class Review:
         self.view, self.fades, self.new = view, fades, new
         self.first, self.last = int(new.serial[0]), int(new.serial[-1])
         self.edited = False
+        self._returned = False  # Whether a restored fade had been right for a time.
 
     def _rows_of(self, fade: Fade) -> np.ndarray:
         """Those that speak for a fade's world. Rows that others have faded are of another."""
@@ -38,17 +47,21 @@ class Review:
             self.fades.standing.remove(fade)
             return False
         comparison = Comparison(self.new, self.view.read(rows, POOL))
-        verdict = comparison.test(fade.region)
-        if verdict and verdict.clears(fade.column):
-            if just_changed or (
-                (self._was_false(fade, comparison.old) or self._wins(fade, comparison, verdict))
-                and not self.has_only_left()
-            ):
+        verdict = _test(comparison, fade)
+        if verdict and fade.slight and not verdict.changed:
+            # A shift is alike everywhere, so any rows that do not show it refute it.
+            if verdict.excess[fade.column] < 0:
+                self.fades.standing.remove(fade)
+                return True
+        elif verdict and verdict.clears(fade.column):
+            false = not just_changed and self._was_false(fade, comparison.old)
+            self._returned = not (just_changed or false) and self._wins(fade, comparison, verdict)
+            if just_changed or ((false or self._returned) and not self.has_only_left()):
                 self.fades.standing.remove(fade)
                 return True
         elif verdict and verdict.changed and depth(verdict, len(rows)) > fade.decay:
             fade.decay, self.edited = depth(verdict, len(rows)), True
-        if thorough and fade is self.fades.standing[-1]:
+        if thorough and fade is self.fades.standing[-1] and not fade.slight:
             self._redraw(fade, comparison.old)
         return False
 
@@ -57,9 +70,9 @@ class Review:
         settled = self.last - fade.began > self.view.history.rows_for(2 * RECENT)
         if fade.region is None and settled:
             return
-        verdict, region = Comparison(self._read(fade.began, self.last), old).search()
-        if verdict and verdict.changed and region is not fade.region:
-            fade.region, self.edited = region, True
+        found = Comparison(self._read(fade.began, self.last), old).search()
+        if found and found.verdict.changed and found.region is not fade.region:
+            fade.region, self.edited = found.region, True
 
     def _was_false(self, fade: Fade, old: Transitions) -> bool:
         """Whether the rows that followed an alarm fail to bear it out."""
@@ -82,6 +95,10 @@ class Review:
         rival = contest.test(fade.region)
         if rival is None:  # They have never been where the new rows are.
             return bool(verdict.miss[column] < 2 * TOLERANCE)
+        if rival.proven[column]:
+            return True
+        if 2 * len(contest.new.row) < len(comparison.new.row):  # Nor where most of them are.
+            return bool(verdict.miss[column] < BETTER * rival.miss[column])
         if rival.miss[column] < 2 * TOLERANCE:
             return False
         return comparison.in_units(verdict, column) < BETTER * contest.in_units(rival, column)
@@ -95,8 +112,8 @@ class Review:
             return False
         inside = self._read(fade.began, self.first, max(len(self.new.row), MOST))
         old = self.view.read(self._rows_of(fade), POOL)
-        verdict, region = Comparison(join(inside, self.new), old).search()
-        if region is None or not (verdict and verdict.changed):
+        found = Comparison(join(inside, self.new), old).search()
+        if not (found and found.verdict.changed) or (region := found.region) is None:
             return False
         # Given many variables, a tree can part any two stretches of a run.
         simple = np.isfinite(region).any((0, 1)).sum() <= 2
@@ -110,11 +127,11 @@ class Review:
         view = self.view
         old = view.read(self._rows_of(restored), POOL)
         between = view.read(view.between(restored.began, self.first, unfaded=True), RECENT)
-        verdict = Comparison(between, old).test(restored.region)
-        if not (verdict and verdict.changed):
+        decay, column, region = restored.decay, restored.column, restored.region
+        verdict = None if self._returned else _test(Comparison(between, old), restored)
+        if not (self._returned or (verdict and verdict.changed)):
             return None
-        since, column = self._read(restored.began, self.last), verdict.column
-        began = Comparison(old, between).onset(since, column, restored.region) or self.first
+        since = self._read(restored.began, self.last)
+        began = Comparison(old, between).onset(since, column, region) or self.first
         spans = without(self.fades.unfaded(view.oldest, began), restored.spans)
-        decay = depth(verdict, int(within(spans, view.serials).sum()))
-        return Fade(spans, began, decay, column, restored.region)
+        return Fade(spans, began, decay, column, region, restored.slight)

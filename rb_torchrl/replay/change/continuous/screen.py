@@ -16,6 +16,7 @@ SLACK, THRESHOLD = 1.0, 2.5
 MEMORY = 24
 # It is taken to vary at least this much, or a run of calm blocks would leave the screen jumpy.
 LEAST_SPREAD = 0.04
+BIAS = 0.7
 
 
 class Screen(NamedTuple):
@@ -50,14 +51,17 @@ class Screen(NamedTuple):
         return errors, causes
 
     def _signs(self, rows: Transitions) -> np.ndarray:
-        """The log of each outcome's mean error, then of how much its error follows the actions.
+        """The log of each outcome's mean error, then of its bias or its link to the actions.
 
-        A motor that dies may hardly raise the first.
+        A motor that dies, or a stronger gravity, may hardly raise the first.
         """
         (errors, causes), count = self._errors(rows), len(rows.row)
         actions = causes[:, causes.shape[1] - rows.action.shape[1] :]
-        sums = errors @ actions - np.outer(errors.sum(1), actions.sum(0) / count)
-        follows = abs(sums).max(1, initial=0) * np.sqrt(actions.shape[1])
+        bias = errors.sum(1)
+        sums = errors @ actions - np.outer(bias, actions.sum(0) / count)
+        follows = np.maximum(
+            abs(sums).max(1, initial=0) * np.sqrt(actions.shape[1]), BIAS * abs(bias)
+        )
         return np.log(np.concatenate([abs(errors).sum(1), follows]) / count + TOLERANCE)
 
     def finds_ordinary(self, rows: Transitions) -> bool:
