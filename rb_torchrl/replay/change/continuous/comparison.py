@@ -61,14 +61,19 @@ def _testable(new: Transitions, old: Transitions) -> np.ndarray:
     return testable
 
 
-def _jolted(new: np.ndarray, old: np.ndarray) -> np.ndarray:
-    """Which scaled outcomes mostly rest, and otherwise take all kinds of values.
+def _jolted(new: Transitions, old: Transitions, scale: Scale) -> np.ndarray:
+    """Which state variables mostly rest, and otherwise move by all kinds of amounts.
 
-    Such are contact forces and the moves of a pushed object, which come in unpredictable bursts.
+    Such are contact forces and the place of a pushed object, which move in unpredictable bursts.
     """
-    steps = np.rint(20 * (np.concatenate([old, new]) - np.median(old, axis=0)))
-    values = 1 + np.count_nonzero(np.diff(np.sort(steps, axis=0), axis=0), axis=0)
-    return ((steps[: len(old)] == 0).mean(0) > 0.7) & (values > 8)
+    both, moving = join(old, new), new.next_state.shape[1]
+    moves = (both.next_state - both.state[:, :moving]) * scale.factor[len(scale.weight) :][:moving]
+    moves -= np.median(moves[: len(old.row)], axis=0)
+    # On this scale small moves count in twentieths of the spread, and large ones in tenths of
+    # their own size.
+    steps = np.rint(10 * np.arcsinh(2 * moves))
+    amounts = 1 + np.count_nonzero(np.diff(np.sort(steps, axis=0), axis=0), axis=0)
+    return ((steps[: len(old.row)] == 0).mean(0) > 0.7) & (amounts > 8)
 
 
 def _stretched(scale: Scale, new: Transitions, old: Transitions) -> Scale:
@@ -116,8 +121,7 @@ class Comparison:
         self.scale = _stretched(Scale.fit(join(some_new, some_old)), some_new, some_old)
         (self.new_x, self.new_y), (self.old_x, self.old_y) = self.scale(new), self.scale(old)
         self.testable, moving = _testable(some_new, some_old), new.next_state.shape[1]
-        some = self.old_y[evenly(len(old.row), 2 * MOST), :moving]
-        self.testable[:moving] &= ~_jolted(self.new_y[:, :moving], some)
+        self.testable[:moving] &= ~_jolted(new, some_old, self.scale)
 
     @cached_property
     def _metric(self) -> np.ndarray:
@@ -182,6 +186,8 @@ class Comparison:
         actions = self.new.action.shape[1] + self.scale.choices.shape[1]
         verdict = find_shift(causes, outcomes, len(near), actions)
         if not verdict.quiet and self._overall:
+            if self._overall.changed:
+                return Finding(self._overall)
             # Where the old rows are grossly wrong, it takes less to show that they are out of date.
             gross = self._overall.miss > GROSS
             doubt = np.where(gross, verdict.doubt / 1.5, verdict.doubt)

@@ -153,8 +153,6 @@ class ModelDetector:
         plan = self._plan
         new, comparison, count = self._since(view, plan.doubted, 2 * WINDOW)
         found = comparison.search_for_shift()
-        if found and not found.verdict.quiet and (clear := comparison.search()):
-            found = clear if clear.verdict.changed else found
         if found and found.verdict.changed:
             self._change(view, new, found, self._onset(view, plan.doubted, comparison, found))
         elif found and not found.verdict.quiet and count < 2 * WINDOW:
@@ -228,6 +226,8 @@ class ModelDetector:
         for fade in restored:
             if fade.region is None or region is not None:
                 spans = without(spans, fade.spans)
+        if not restored and fades.latest_began > began - self._history.rows_for(2 * WINDOW):
+            decay = fades.drift_on(decay)
         fades.add(Fade(spans, began, decay, verdict.column, region, slight))
         fades.apply(view, began, verdict.column)
         self._start_world(began, len(new.row))
@@ -252,7 +252,7 @@ class ModelDetector:
     def state_dict(self) -> dict[str, np.ndarray]:
         counters = [*astuple(self._plan), self._block]
         state = {
-            "counters": np.array([*counters, self._block, self._fades.first, self._fades.cursor])
+            "counters": np.array([*counters, self._fades.first, self._fades.cursor])
         }
         state |= {f"history.{name}": value for name, value in vars(self._history).items()}
         if self._screen:

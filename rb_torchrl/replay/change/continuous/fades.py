@@ -15,6 +15,8 @@ from rb_torchrl.replay.change.continuous.verdict import Verdict
 
 # Rows are fully faded once their outcomes are wrong by this share of the outcomes' spread.
 FULL_MISS = 0.45
+# The decay that a stage of a drift adds.
+STAGE = 1.0
 # The most past worlds that are kept apart. Beyond that, the two oldest count as one.
 MOST_FADES = 8
 # How many numbers are read at a time to find the rows in a region.
@@ -72,6 +74,20 @@ class Fades:
             if fade.region is None:
                 spans = without(spans, fade.spans)
         return spans
+
+    @property
+    def latest_began(self) -> float:
+        return self.standing[-1].began if self.standing else -np.inf
+
+    def drift_on(self, decay: float) -> float:
+        """Deepen all fades by one stage of a drift, and give the decay for the latest stage.
+
+        Stages are short, and each is much like the next. To drop each in turn would leave the
+        learner a few hundred rows.
+        """
+        for fade in self.standing:
+            fade.decay += min(decay, STAGE)
+        return min(decay, STAGE)
 
     def add(self, fade: Fade) -> None:
         self.standing.append(fade)

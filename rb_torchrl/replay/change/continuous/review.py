@@ -31,6 +31,11 @@ class Review:
         self.edited = False
         self._returned = False  # Whether a restored fade had been right for a time.
 
+    @property
+    def _is_settled(self) -> bool:
+        """Whether the present world has lasted too long to be a stage of a drift."""
+        return self.last - self.fades.latest_began > self.view.history.rows_for(WINDOW)
+
     def _rows_of(self, fade: Fade) -> np.ndarray:
         """Those that speak for a fade's world. Rows that others have faded are of another."""
         inside = within(fade.spans, self.view.serials)
@@ -59,7 +64,7 @@ class Review:
             if just_changed or ((false or self._returned) and not self.has_only_left()):
                 self.fades.standing.remove(fade)
                 return True
-        elif verdict and verdict.changed and depth(verdict, len(rows)) > fade.decay:
+        elif verdict and verdict.changed and self._is_settled and depth(verdict, len(rows)) > fade.decay:
             fade.decay, self.edited = depth(verdict, len(rows)), True
         if thorough and fade is self.fades.standing[-1] and not fade.slight:
             self._redraw(fade, comparison.old)
