@@ -4,6 +4,9 @@ import numpy as np
 
 # How many changes of single groups are remembered.
 REMEMBERED = 8192
+# Changes that are found within this many rows of each other probably have one cause. When one is
+# undone, so are up to COMPANIONS others.
+TOGETHER, COMPANIONS = 2048, 64
 # From serial `start` on, group `key` gave outcomes of this version. It began with version 0.
 SPAN = np.dtype([("key", "i8"), ("start", "i8"), ("version", "i8")])
 
@@ -19,6 +22,16 @@ class Versions:
     def begin(self, key: int, start: int, version: int) -> None:
         kept = self.spans[(self.spans["key"] != key) | (self.spans["start"] < start)]
         self.spans = np.append(kept, np.array((key, start, version), SPAN))[-REMEMBERED:]
+
+    def companions(self, key: int) -> list[tuple[int, int]]:
+        """The groups whose latest change came near this one's, and their versions before it."""
+        keys, starts = self.spans["key"][::-1], self.spans["start"][::-1]
+        if key not in keys:
+            return []
+        latest = np.unique(keys, return_index=True)[1]
+        apart = abs(starts[latest] - starts[keys == key][0])
+        nearest = latest[apart.argsort()][: min(np.count_nonzero(apart <= TOGETHER), COMPANIONS)]
+        return [(int(keys[i]), self.of(keys[i], starts[i] - 1)) for i in nearest if keys[i] != key]
 
     def merge(self, key: int, version: int) -> int:
         """Make one version of this and the group's present one, and give its number."""

@@ -19,6 +19,8 @@ EXCUSE = 1 / 3
 FAIR = 2.0
 # A histogram of this many rows that does not object to some others is of their version.
 CONVINCING = 32
+# A version that gave this many rows was no false alarm, and no wrong guess.
+LASTING = 8
 # This share of the groups speaks for all of them, unless that is only a few.
 QUORUM, FEWEST_GROUPS = 2 / 3, 8
 # Fewer, so that a world that could be left can also return.
@@ -92,9 +94,8 @@ class World:
         self.left_in, spans = alarm.lane, self.versions.spans
         for key, start, _ in spans[spans["start"] >= alarm.began][::-1].tolist():
             slot, version = self._slot(key), self.versions.of(key, start - 1)
-            for link in self._earlier(slot, key):
-                if self.retired["version"][link] == version:
-                    self._reinstate(slot, key, link)
+            if (link := self._link_to(slot, key, version)) is not None:
+                self._reinstate(slot, key, link)
         self.versions = Versions(spans[spans["start"] < alarm.began])
         self.present["recent"][self.present["began"] >= alarm.began] = 0
         self.present["evidence"] = 0
@@ -130,6 +131,8 @@ class World:
             best = returns["evidence"].argmax()
             link, lane, began = links[best], int(lanes[best]), int(returns["began"][best])
             version = int(self.retired["version"][link])
+            if int(returns["recent"][best].sum()) - int(returns["streak"][best]) >= LASTING:
+                self._bring_back(self.versions.companions(key), now)
             self._reinstate(slot, key, link)
             known = present["settled"][lane].sum() >= CONVINCING
             if known and evidence[lane] <= 0:
@@ -145,6 +148,23 @@ class World:
         self._retire(slot, key, lane, present)
         self.versions.begin(key, began, version=now)
         return Alarm(began, row, lane, novel=True, slips=bool(noisy and lane == MOVE))
+
+    def _bring_back(self, groups: list[tuple[int, int]], now: int) -> None:
+        """Guess that some groups have these versions again. If not, their next row will say so."""
+        for key, version in groups:
+            slot = self._slot(key)
+            if (link := self._link_to(slot, key, version)) is not None:
+                present, lane = self.present[slot].copy(), int(self.retired["lane"][link])
+                self._reinstate(slot, key, link)
+                present["settled"] += present["recent"]
+                present["recent"] = 0
+                self._retire(slot, key, lane, present)
+                self.versions.begin(key, now, version)
+
+    def _link_to(self, slot: int, key: int, version: int) -> int | None:
+        """Where a group's histograms of an earlier version are, if they have been kept."""
+        links = self._earlier(slot, key)
+        return next((link for link in links if self.retired["version"][link] == version), None)
 
     def _retire(self, slot: int, key: int, lane: int, histograms: np.ndarray) -> None:
         """Keep the histograms of the group's present version, to be tested for a return."""
