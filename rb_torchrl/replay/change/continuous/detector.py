@@ -193,7 +193,9 @@ class ModelDetector:
                 view, new, sharper if sharper and sharper.verdict.changed else found, began
             )
         else:
-            began = comparison.onset(join(view.read(rows, RECENT), new), found.verdict.column, found.region)
+            began = comparison.onset(
+                join(view.read(rows, RECENT), new), found.verdict.column, found.region
+            )
             self._change(view, new, found, began or int(middle))
 
     def _audit_can_wait(self, view: View) -> bool:
@@ -217,7 +219,7 @@ class ModelDetector:
             self._plan.suspect = self._plan.doubted = 0
             fades.apply(view)
             return
-        decay = depth(verdict, int(within(spans, view.serials).sum()))
+        rows = int(within(spans, view.serials).sum())
         restored = [
             fade for fade in fades.standing.copy() if review.restores(fade, just_changed=True)
         ]
@@ -226,8 +228,9 @@ class ModelDetector:
         for fade in restored:
             if fade.region is None or region is not None:
                 spans = without(spans, fade.spans)
-        if not restored and fades.latest_began > began - self._history.rows_for(2 * WINDOW):
-            decay = fades.drift_on(decay)
+        if drifting := not restored and fades.are_drifting(began, self._history, 1):
+            fades.drift_on()
+        decay = depth(verdict, rows, drifting)
         fades.add(Fade(spans, began, decay, verdict.column, region, slight))
         fades.apply(view, began, verdict.column)
         self._start_world(began, len(new.row))
@@ -251,9 +254,7 @@ class ModelDetector:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         counters = [*astuple(self._plan), self._block]
-        state = {
-            "counters": np.array([*counters, self._fades.first, self._fades.cursor])
-        }
+        state = {"counters": np.array([*counters, self._fades.first, self._fades.cursor])}
         state |= {f"history.{name}": value for name, value in vars(self._history).items()}
         if self._screen:
             arrays = [*self._screen.scale, *self._screen[1:]]

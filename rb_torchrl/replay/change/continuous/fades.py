@@ -10,23 +10,24 @@ import numpy as np
 
 from rb_torchrl.replay.change.continuous.model import places
 from rb_torchrl.replay.change.continuous.region import contains
-from rb_torchrl.replay.change.continuous.samples import View, narrow
+from rb_torchrl.replay.change.continuous.samples import History, View, narrow
 from rb_torchrl.replay.change.continuous.verdict import Verdict
 
 # Rows are fully faded once their outcomes are wrong by this share of the outcomes' spread.
 FULL_MISS = 0.45
-# The decay that a stage of a drift adds.
-STAGE = 1.0
+# Changes within this many transitions of each other are the stages of a drift. A stage k stages
+# ago keeps 1 / (1 + STAGE * k) ** 2 of its weight, and at least that of STAGE_ROWS new rows at first.
+STAGE_LENGTH, STAGE, STAGE_ROWS = 1024, 1.3, 64
 # The most past worlds that are kept apart. Beyond that, the two oldest count as one.
 MOST_FADES = 8
 # How many numbers are read at a time to find the rows in a region.
 NUMBERS_READ = 2**20
 
 
-def depth(verdict: Verdict, rows: int) -> float:
+def depth(verdict: Verdict, rows: int, drifting: bool = False) -> float:
     """The decay for some contradicted rows, which is less if they are only slightly wrong."""
     # Fully faded, they together weigh as much as one new row, and each a fiftieth at most.
-    full = np.log(max(rows, 55))
+    full = np.log(max(rows / STAGE_ROWS, (1 + STAGE) ** 2) if drifting else max(rows, 55))
     return float(full * min(verdict.miss[verdict.proven].max() / FULL_MISS, 1) ** 2)
 
 
@@ -75,19 +76,19 @@ class Fades:
                 spans = without(spans, fade.spans)
         return spans
 
-    @property
-    def latest_began(self) -> float:
-        return self.standing[-1].began if self.standing else -np.inf
+    def are_drifting(self, now: int, history: History, changes: int) -> bool:
+        """Whether the last few changes, and serial `now`, have come in quick succession."""
+        times = [*(fade.began for fade in self.standing[-changes:]), now]
+        return len(times) > changes and np.diff(times).max() < history.rows_for(STAGE_LENGTH)
 
-    def drift_on(self, decay: float) -> float:
-        """Deepen all fades by one stage of a drift, and give the decay for the latest stage.
+    def drift_on(self) -> None:
+        """Make every fade one stage older.
 
-        Stages are short, and each is much like the next. To drop each in turn would leave the
-        learner a few hundred rows.
+        Each stage is much like the next, and to drop each in turn would leave the learner a few
+        hundred rows. With a long tail it also keeps some of the states that it now avoids.
         """
         for fade in self.standing:
-            fade.decay += min(decay, STAGE)
-        return min(decay, STAGE)
+            fade.decay = 2 * float(np.logaddexp(fade.decay / 2, np.log(STAGE)))
 
     def add(self, fade: Fade) -> None:
         self.standing.append(fade)

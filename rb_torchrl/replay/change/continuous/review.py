@@ -31,11 +31,6 @@ class Review:
         self.edited = False
         self._returned = False  # Whether a restored fade had been right for a time.
 
-    @property
-    def _is_settled(self) -> bool:
-        """Whether the present world has lasted too long to be a stage of a drift."""
-        return self.last - self.fades.latest_began > self.view.history.rows_for(WINDOW)
-
     def _rows_of(self, fade: Fade) -> np.ndarray:
         """Those that speak for a fade's world. Rows that others have faded are of another."""
         inside = within(fade.spans, self.view.serials)
@@ -64,8 +59,10 @@ class Review:
             if just_changed or ((false or self._returned) and not self.has_only_left()):
                 self.fades.standing.remove(fade)
                 return True
-        elif verdict and verdict.changed and self._is_settled and depth(verdict, len(rows)) > fade.decay:
-            fade.decay, self.edited = depth(verdict, len(rows)), True
+        elif verdict and verdict.changed:
+            drifting = self.fades.are_drifting(self.last, self.view.history, 2)
+            if (decay := depth(verdict, len(rows), drifting)) > fade.decay:
+                fade.decay, self.edited = decay, True
         if thorough and fade is self.fades.standing[-1] and not fade.slight:
             self._redraw(fade, comparison.old)
         return False
