@@ -138,6 +138,44 @@ def test_two_of_many_action_indices_that_swap_are_found(rng):
     assert replay.weights[:990].max() < 0.02
 
 
+def rattle(rng, count, pull=0.0, gain=1.0):
+    """A point whose first variable is knocked about far more than any push moves it."""
+    state, action, after, reward = push(rng, count, gain)
+    after[:, 0] += 0.15 * rng.standard_t(5, count) + pull
+    return [state, action, after, reward]
+
+
+@pytest.mark.parametrize("change", [{"pull": -0.1}, {"gain": -0.6}], ids=["a pull", "a motor"])
+def test_a_shift_that_is_smaller_than_the_noise_is_found_and_taken_back(rng, change):
+    replay = Replay()
+    assert replay.write(*rattle(rng, 3000)) == 1
+    replay.write(*rattle(rng, 1500, **change))
+    assert replay.weights[:2800].mean() < 0.05
+    replay.write(*rattle(rng, 1500))
+    assert replay.weights[:2800].min() == 1
+    assert replay.weights[3200:4300].max() < 0.05
+
+
+def test_a_quick_drift_leaves_each_earlier_stage_less_weight_but_some(rng):
+    replay = Replay(size=50)
+    for gain in [1, 1, 0.5, 0, -0.5, -1]:
+        replay.write(*push(rng, 400, gain))
+    weights = np.median(replay.weights.reshape(6, -1), axis=1)
+    assert (np.diff(weights[1:]) > 0).all()
+    assert 0.1 < weights[-2] < 0.3
+    assert weights[0] < 0.02
+    replay.write(*push(rng, 2000, -1))  # Once the drift has stopped, they all go.
+    assert replay.weights[1610:1990].max() < 0.02
+
+
+def test_behind_a_running_normaliser_only_rows_on_another_scale_fade(rng):
+    replay, scale = Replay(), 1 + 2 * np.exp(-np.arange(8000) / 1000)[:, None]
+    state, action, after, reward = push(rng, 8000)
+    replay.write(scale * state, action, scale * after, reward)
+    assert replay.weights[scale[:, 0] > 2].mean() < 0.1
+    assert replay.weights[scale[:, 0] < 1.1].mean() > 0.9
+
+
 def test_a_drift_is_found(rng):
     replay = Replay()
     replay.write(*push(rng, 2000))

@@ -187,6 +187,28 @@ def one_group(ring, stride):
     return rows(np.array([0]), np.array([0]), np.array([stride]), ring.rewards[0, 0])
 
 
+def doors(states, strides, repeats):
+    """Action 0 in each of some states, with that state's stride."""
+    state, stride = np.tile(states, repeats), np.tile(strides, repeats)
+    return rows(state, 0 * state, state + stride, np.zeros(len(state)))
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_groups_that_changed_together_are_expected_to_return_together(together):
+    ring = Ring(10)
+    ring.write(doors(range(10), [1] * 10, 100))
+    ring.write(doors([0], [5], 30))
+    ring.write(doors(range(2, 10), [1] * 8, 10 if together else 400))
+    ring.write(doors([1], [5], 30))
+    ring.write(doors(range(2, 10), [1] * 8, 200))
+    weights = ring.write(doors([0], [1], 30))  # The second door is not tried again.
+    assert weights[0:1000:10].min() == 1
+    assert weights[1:1000:10].mean().round() == together
+    weights = ring.write(doors([1], [5], 30))  # It turns out not to have changed back.
+    assert weights[1:1000:10].max() < 0.01
+    assert weights[0:1000:10].min() == 1
+
+
 @pytest.mark.parametrize("slip", [0.0, 0.2])
 def test_other_rows_keep_half_their_weight_for_a_while_and_then_all(slip):
     ring = Ring(10, slip=slip)

@@ -4,6 +4,7 @@ detector     what to compare, and what to conclude
 schedule     when the next look is due
 screen       a cheap watch over every new row, which only raises suspicions
 comparison   new rows against old ones: whether the world has changed, where, and since when
+evidence     which rows and outcomes count in a comparison
 two_worlds   the test for a clear change, of any shape
 shift        the test for a slight change, of a simple shape
 verdict      what a test has found

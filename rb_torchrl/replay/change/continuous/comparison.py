@@ -4,31 +4,25 @@ from functools import cached_property
 
 import numpy as np
 
+from rb_torchrl.replay.change.continuous.evidence import comparable, stretched, testable
 from rb_torchrl.replay.change.continuous.model import (
     TOLERANCE,
     Scale,
     features,
-    goal_variables,
     places,
     ridge,
     rise,
 )
 from rb_torchrl.replay.change.continuous.process import whitener
 from rb_torchrl.replay.change.continuous.region import contains, enclose
-from rb_torchrl.replay.change.continuous.samples import evenly, join, take, thin
+from rb_torchrl.replay.change.continuous.samples import FEWEST, MOST, evenly, join, take, thin
 from rb_torchrl.replay.change.continuous.shift import FEWEST_ROWS, MOST_ROWS, find_shift
 from rb_torchrl.replay.change.continuous.two_worlds import weigh
-from rb_torchrl.replay.change.continuous.verdict import Finding, Verdict, pooled
+from rb_torchrl.replay.change.continuous.verdict import GROSS, Finding, Verdict, pooled
 from rb_torchrl.replay.change.interface import Transitions
 
-# The most and the fewest rows on each side of one test. Its cost grows with the cube of the first.
-MOST, FEWEST = 112, 8
-# A goal that an episode keeps is one sample, however many rows it has. A change needs this many.
-GOALS = 4
 # A change is local only if at least this share of the rows lies outside it.
 SPARED = 0.2
-# Old rows that miss new outcomes by this many spreads are grossly wrong, for whatever reason.
-GROSS = 1.5
 
 
 def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -48,64 +42,6 @@ def _neighbours(new: np.ndarray, old: np.ndarray, count: int) -> np.ndarray:
     return found
 
 
-def _testable(new: Transitions, old: Transitions) -> np.ndarray:
-    """Which outcomes can be told apart from the effect of a goal that was not seen before."""
-    both, moving = join(new, old), new.next_state.shape[1]
-    held = goal_variables(both)
-    goals = (both.state[:, held] * np.sqrt(2.0 + held)).sum(1)
-    here, there = (np.unique(part) for part in np.split(goals, [len(new.row)]))
-    testable = np.ones(moving + new.reward.shape[1], bool)
-    if len(here) < GOALS and not np.isin(here, there).all():
-        # Many old goals show how a goal moves the state, if it does at all.
-        testable[moving if len(there) >= GOALS else 0 :] = False
-    return testable
-
-
-def _jolted(new: Transitions, old: Transitions, scale: Scale) -> np.ndarray:
-    """Which state variables mostly rest, and otherwise move by all kinds of amounts.
-
-    Such are contact forces and the place of a pushed object, which move in unpredictable bursts.
-    """
-    both, moving = join(old, new), new.next_state.shape[1]
-    moves = (both.next_state - both.state[:, :moving]) * scale.factor[len(scale.weight) :][:moving]
-    moves -= np.median(moves[: len(old.row)], axis=0)
-    # On this scale small moves count in twentieths of the spread, and large ones in tenths of
-    # their own size.
-    steps = np.rint(10 * np.arcsinh(2 * moves))
-    amounts = 1 + np.count_nonzero(np.diff(np.sort(steps, axis=0), axis=0), axis=0)
-    return ((steps[: len(old.row)] == 0).mean(0) > 0.7) & (amounts > 8)
-
-
-def _stretched(scale: Scale, new: Transitions, old: Transitions) -> Scale:
-    """The scale, with more weight on a state variable that tells most new rows from the old.
-
-    A robot on its back differs in one variable of many, and yet its motors work the other way.
-    """
-    states = new.state.shape[1]
-    here, there = (scale(rows)[0][:, :states] / scale.weight[:states] for rows in (new, old))
-    between = (here.mean(0) - there.mean(0)) ** 2 / 4
-    variance = between + (here.var(0) + there.var(0)) / 2 + 1e-3
-    # A variable that only counts the time tells all rows apart, and explains nothing.
-    counts = (np.diff(old.state, axis=0) > 0).all(0)
-    shares = np.where(counts, 0, between / variance)
-    if shares.max(initial=0) < 0.5:
-        return scale
-    weight, at = scale.weight.copy(), shares.argmax()
-    weight[at] = max(weight[at], 1.5 * shares[at] / np.sqrt(variance[at]))
-    return scale._replace(weight=weight)
-
-
-def _comparable(new: Transitions, old: Transitions) -> tuple[Transitions, Transitions]:
-    """Leave out new rows far beyond all old states, and groups that only one side has."""
-    if len(old.row) >= MOST:
-        low, high = old.state.min(0), old.state.max(0)
-        reach = (high - low) / 2
-        new = take(new, ((new.state >= low - reach) & (new.state <= high + reach)).all(1))
-    if new.group is None or old.group is None or 2 * len(np.unique(old.group)) > len(old.group):
-        return new, old  # Groups that hardly repeat are ignored.
-    return take(new, np.isin(new.group, old.group)), take(old, np.isin(old.group, new.group))
-
-
 class Comparison:
     """Some new transitions and some old ones, on a common scale.
 
@@ -113,15 +49,14 @@ class Comparison:
     """
 
     def __init__(self, new: Transitions, old: Transitions) -> None:
-        self.new, self.old = new, old = _comparable(new, old)
+        self.new, self.old = new, old = comparable(new, old)
         self.possible = min(len(new.row), len(old.row)) >= FEWEST
         if not self.possible:
             return
         some_new, some_old = thin(new, MOST), thin(old, 2 * MOST)
-        self.scale = _stretched(Scale.fit(join(some_new, some_old)), some_new, some_old)
+        self.scale = stretched(Scale.fit(join(some_new, some_old)), some_new, some_old)
         (self.new_x, self.new_y), (self.old_x, self.old_y) = self.scale(new), self.scale(old)
-        self.testable, moving = _testable(some_new, some_old), new.next_state.shape[1]
-        self.testable[:moving] &= ~_jolted(new, some_old, self.scale)
+        self.testable = testable(new, some_old, self.scale)
 
     @cached_property
     def _metric(self) -> np.ndarray:
@@ -190,7 +125,7 @@ class Comparison:
                 return Finding(self._overall)
             # Where the old rows are grossly wrong, it takes less to show that they are out of date.
             gross = self._overall.miss > GROSS
-            doubt = np.where(gross, verdict.doubt / 1.5, verdict.doubt)
+            doubt = np.where(gross, verdict.doubt / 1.75, verdict.doubt)
             verdict = verdict._replace(doubt=doubt, miss=np.where(gross, GROSS, verdict.miss))
         return Finding(verdict, slight=True)
 
@@ -243,6 +178,13 @@ class Comparison:
         if inside is not None and inside.quiet:
             return Finding(overall)
         return Finding(inside or overall, region)
+
+    def search_for_any(self) -> Finding | None:
+        """A clear change, or the hint of a local one, or else a shift."""
+        found = self.search()
+        if not found or found.changed or found.region is not None:
+            return found
+        return self.search_for_shift() or found
 
     def _is_local(
         self, new: np.ndarray, old: np.ndarray, surprises: np.ndarray, column: int

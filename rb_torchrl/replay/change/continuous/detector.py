@@ -5,11 +5,13 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from rb_torchrl.replay.change.continuous.comparison import FEWEST, MOST, Comparison
+from rb_torchrl.replay.change.continuous.comparison import Comparison
 from rb_torchrl.replay.change.continuous.fades import Fade, Fades, depth, within, without
 from rb_torchrl.replay.change.continuous.model import Scale
 from rb_torchrl.replay.change.continuous.review import Review
 from rb_torchrl.replay.change.continuous.samples import (
+    FEWEST,
+    MOST,
     POOL,
     RECENT,
     WINDOW,
@@ -24,7 +26,7 @@ from rb_torchrl.replay.change.continuous.samples import (
 from rb_torchrl.replay.change.continuous.schedule import LONGEST_WAIT, Schedule
 from rb_torchrl.replay.change.continuous.screen import Screen
 from rb_torchrl.replay.change.continuous.threads import one_thread
-from rb_torchrl.replay.change.continuous.verdict import Finding
+from rb_torchrl.replay.change.continuous.verdict import GROSS, Finding
 from rb_torchrl.replay.change.interface import Revision, StoredRows, Transitions
 
 LARGEST_BLOCK = 256
@@ -116,7 +118,7 @@ class ModelDetector:
         return view.between(start, stop, unfaded=any_faded)
 
     def _since(self, view: View, suspect: int, most: int) -> tuple[Transitions, Comparison, int]:
-        """Some rows since a suspected change, compared with trusted ones, and how many there are."""
+        """Some of the rows since a suspected change, their comparison, and the count of all."""
         rows = view.latest(suspect)
         old = view.read(self._trusted(view, 0, suspect - self._gap), POOL)
         new = view.read(rows, most)
@@ -137,7 +139,7 @@ class ModelDetector:
         plan = self._plan
         new, comparison, count = self._since(view, plan.suspect, WINDOW)
         found = comparison.search()
-        if found and found.verdict.changed:
+        if found and found.changed:
             self._change(view, new, found, self._onset(view, plan.suspect, comparison, found))
             return
         if count < MOST or (found and (found.region is not None or found.verdict.excess.max() > 0)):
@@ -153,7 +155,7 @@ class ModelDetector:
         plan = self._plan
         new, comparison, count = self._since(view, plan.doubted, 2 * WINDOW)
         found = comparison.search_for_shift()
-        if found and found.verdict.changed:
+        if found and found.changed:
             self._change(view, new, found, self._onset(view, plan.doubted, comparison, found))
         elif found and not found.verdict.quiet and count < 2 * WINDOW:
             plan.recheck_at = plan.age + WINDOW // 4
@@ -177,25 +179,19 @@ class ModelDetector:
         serials = view.serials[rows]
         middle = (max(plan.since, serials.min(initial=new.serial[0])) + new.serial[-1]) // 2
         comparison = Comparison(new, view.read(rows[serials < middle], POOL))
-        found = comparison.search()
+        found = comparison.search_for_any()
         found = found and found.with_caution()
-        if found and not found.verdict.changed and found.region is None:
-            shift = comparison.search_for_shift()
-            found = shift.with_caution() if shift else found
-        if not (found and found.verdict.changed):
+        if not (found and found.changed):
             if found and found.region is not None and not wide:
                 plan.plan_wide_audit()
             self._review(view, new, thorough=True)
         elif began := comparison.late_start(found):
             # The newest rows hold both worlds, which blurs the verdict.
             sharper = Comparison(take(new, new.serial >= began), comparison.old).search()
-            self._change(
-                view, new, sharper if sharper and sharper.verdict.changed else found, began
-            )
+            self._change(view, new, sharper if sharper and sharper.changed else found, began)
         else:
-            began = comparison.onset(
-                join(view.read(rows, RECENT), new), found.verdict.column, found.region
-            )
+            around = join(view.read(rows, RECENT), new)
+            began = comparison.onset(around, found.verdict.column, found.region)
             self._change(view, new, found, began or int(middle))
 
     def _audit_can_wait(self, view: View) -> bool:
@@ -228,10 +224,11 @@ class ModelDetector:
         for fade in restored:
             if fade.region is None or region is not None:
                 spans = without(spans, fade.spans)
-        if drifting := not restored and fades.are_drifting(began, self._history, 1):
+        moderate = not restored and verdict.worst_miss < GROSS
+        if stage := moderate and fades.is_recent(began, self._history):
             fades.drift_on()
-        decay = depth(verdict, rows, drifting)
-        fades.add(Fade(spans, began, decay, verdict.column, region, slight))
+        decay = depth(verdict, rows, stage)
+        fades.add(Fade(spans, began, decay, verdict.column, region, slight, stage))
         fades.apply(view, began, verdict.column)
         self._start_world(began, len(new.row))
 
@@ -277,8 +274,7 @@ class ModelDetector:
             arrays, split = [screen[str(i)] for i in range(len(screen))], len(Scale._fields)
             self._screen = Screen(Scale(*arrays[:split]), *arrays[split:])
         while fade := part(f"fade{len(self._fades.standing)}"):
-            began, decay, column = int(fade["began"]), float(fade["decay"]), int(fade["column"])
-            self._fades.standing.append(
-                Fade(fade["spans"], began, decay, column, fade.get("region"), bool(fade["slight"]))
-            )
+            spans, region = fade.pop("spans"), fade.pop("region", None)
+            numbers = {name: value.item() for name, value in fade.items()}
+            self._fades.standing.append(Fade(spans, region=region, **numbers))
         return self

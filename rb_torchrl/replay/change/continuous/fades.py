@@ -15,8 +15,8 @@ from rb_torchrl.replay.change.continuous.verdict import Verdict
 
 # Rows are fully faded once their outcomes are wrong by this share of the outcomes' spread.
 FULL_MISS = 0.45
-# Changes within this many transitions of each other are the stages of a drift. A stage k stages
-# ago keeps 1 / (1 + STAGE * k) ** 2 of its weight, and at least that of STAGE_ROWS new rows at first.
+# Moderate changes within STAGE_LENGTH transitions of each other are the stages of a drift. Rows of
+# k stages ago keep 1 / (1 + STAGE * k) ** 2 of their weight, or in all that of STAGE_ROWS new rows.
 STAGE_LENGTH, STAGE, STAGE_ROWS = 1024, 1.3, 64
 # The most past worlds that are kept apart. Beyond that, the two oldest count as one.
 MOST_FADES = 8
@@ -28,7 +28,7 @@ def depth(verdict: Verdict, rows: int, drifting: bool = False) -> float:
     """The decay for some contradicted rows, which is less if they are only slightly wrong."""
     # Fully faded, they together weigh as much as one new row, and each a fiftieth at most.
     full = np.log(max(rows / STAGE_ROWS, (1 + STAGE) ** 2) if drifting else max(rows, 55))
-    return float(full * min(verdict.miss[verdict.proven].max() / FULL_MISS, 1) ** 2)
+    return float(full * min(verdict.worst_miss / FULL_MISS, 1) ** 2)
 
 
 def within(spans: np.ndarray, serials: np.ndarray) -> np.ndarray:
@@ -58,6 +58,7 @@ class Fade:
     column: int  # The outcome that showed the change.
     region: np.ndarray | None
     slight: bool = False  # Whether it took the test for a shift to show it.
+    stage: bool = False  # Whether it is a stage of a drift.
 
 
 class Fades:
@@ -76,10 +77,10 @@ class Fades:
                 spans = without(spans, fade.spans)
         return spans
 
-    def are_drifting(self, now: int, history: History, changes: int) -> bool:
-        """Whether the last few changes, and serial `now`, have come in quick succession."""
-        times = [*(fade.began for fade in self.standing[-changes:]), now]
-        return len(times) > changes and np.diff(times).max() < history.rows_for(STAGE_LENGTH)
+    def is_recent(self, now: int, history: History) -> bool:
+        """Whether the latest change came so shortly before serial `now` that it may be a stage."""
+        start = now - history.rows_for(STAGE_LENGTH)
+        return bool(self.standing) and self.standing[-1].began > start
 
     def drift_on(self) -> None:
         """Make every fade one stage older.

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from rb_torchrl.replay.change.continuous.comparison import MOST, Comparison
+from rb_torchrl.replay.change.continuous.comparison import Comparison
 from rb_torchrl.replay.change.continuous.fades import Fade, Fades, depth, within, without
 from rb_torchrl.replay.change.continuous.model import TOLERANCE, places
 from rb_torchrl.replay.change.continuous.region import contains
-from rb_torchrl.replay.change.continuous.samples import POOL, RECENT, WINDOW, View, join
+from rb_torchrl.replay.change.continuous.samples import MOST, POOL, RECENT, WINDOW, View, join
 from rb_torchrl.replay.change.continuous.verdict import Verdict
 from rb_torchrl.replay.change.interface import Transitions
 
@@ -42,30 +42,39 @@ class Review:
 
     def restores(self, fade: Fade, just_changed: bool = False, thorough: bool = False) -> bool:
         """Deepen, reshape or withdraw a fade. Returns whether its rows are trusted again."""
-        rows = self._rows_of(fade)
+        rows, self._returned = self._rows_of(fade), False
         if not len(rows):
             self.fades.standing.remove(fade)
             return False
         comparison = Comparison(self.new, self.view.read(rows, POOL))
         verdict = _test(comparison, fade)
-        if verdict and fade.slight and not verdict.changed:
-            # A shift is alike everywhere, so any rows that do not show it refute it.
-            if verdict.excess[fade.column] < 0:
-                self.fades.standing.remove(fade)
-                return True
-        elif verdict and verdict.clears(fade.column):
-            false = not just_changed and self._was_false(fade, comparison.old)
-            self._returned = not (just_changed or false) and self._wins(fade, comparison, verdict)
-            if just_changed or ((false or self._returned) and not self.has_only_left()):
-                self.fades.standing.remove(fade)
-                return True
-        elif verdict and verdict.changed:
-            drifting = self.fades.are_drifting(self.last, self.view.history, 2)
-            if (decay := depth(verdict, len(rows), drifting)) > fade.decay:
-                fade.decay, self.edited = decay, True
+        if verdict and verdict.changed:
+            self._deepen(fade, verdict, len(rows))
+        elif verdict and self._is_refuted(fade, comparison, verdict, just_changed):
+            self.fades.standing.remove(fade)
+            return True
         if thorough and fade is self.fades.standing[-1] and not fade.slight:
             self._redraw(fade, comparison.old)
         return False
+
+    def _deepen(self, fade: Fade, verdict: Verdict, rows: int) -> None:
+        fades = self.fades
+        drifting = fades.standing[-1].stage and fades.is_recent(self.last, self.view.history)
+        if (decay := depth(verdict, rows, drifting)) > fade.decay:
+            fade.decay, self.edited = decay, True
+
+    def _is_refuted(
+        self, fade: Fade, comparison: Comparison, verdict: Verdict, just_changed: bool
+    ) -> bool:
+        if fade.slight:  # A shift is alike everywhere, so any rows that do not show it refute it.
+            return bool(verdict.excess[fade.column] < 0)
+        if not verdict.clears(fade.column):
+            return False
+        if just_changed:
+            return True
+        was_false = self._was_false(fade, comparison.old)
+        self._returned = not was_false and self._wins(fade, comparison, verdict)
+        return (was_false or self._returned) and not self.has_only_left()
 
     def _redraw(self, fade: Fade, old: Transitions) -> None:
         """Draw a fade's region again, from all the rows since its change."""
@@ -73,7 +82,7 @@ class Review:
         if fade.region is None and settled:
             return
         found = Comparison(self._read(fade.began, self.last), old).search()
-        if found and found.verdict.changed and found.region is not fade.region:
+        if found and found.changed and found.region is not fade.region:
             fade.region, self.edited = found.region, True
 
     def _was_false(self, fade: Fade, old: Transitions) -> bool:
@@ -115,7 +124,7 @@ class Review:
         inside = self._read(fade.began, self.first, max(len(self.new.row), MOST))
         old = self.view.read(self._rows_of(fade), POOL)
         found = Comparison(join(inside, self.new), old).search()
-        if not (found and found.verdict.changed) or (region := found.region) is None:
+        if not (found and found.changed) or (region := found.region) is None:
             return False
         # Given many variables, a tree can part any two stretches of a run.
         simple = np.isfinite(region).any((0, 1)).sum() <= 2

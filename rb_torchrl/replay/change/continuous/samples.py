@@ -10,6 +10,8 @@ from rb_torchrl.replay.change.interface import Revision, StoredRows, Transitions
 RECENT = 2048
 # How many new transitions, and how many old ones, a comparison chooses from.
 WINDOW, POOL = 512, 1536
+# The most and the fewest rows on each side of one test. Its cost grows with the cube of the first.
+MOST, FEWEST = 112, 8
 # Of a wider state, only this many variables are watched. A humanoid robot's all fit.
 WIDEST = 384
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from rb_torchrl.replay.change.continuous.comparison import FEWEST
-from rb_torchrl.replay.change.continuous.samples import WINDOW
+from rb_torchrl.replay.change.continuous.samples import FEWEST, WINDOW
 
 # The most transitions between two audits. This bounds their cost in a steady world.
 LONGEST_WAIT = 65_536

@@ -16,6 +16,7 @@ SLACK, THRESHOLD = 1.0, 2.5
 MEMORY = 24
 # It is taken to vary at least this much, or a run of calm blocks would leave the screen jumpy.
 LEAST_SPREAD = 0.04
+# A bias counts for this much, which evens its noise with that of the links to the actions.
 BIAS = 0.7
 
 
@@ -59,9 +60,8 @@ class Screen(NamedTuple):
         actions = causes[:, causes.shape[1] - rows.action.shape[1] :]
         bias = errors.sum(1)
         sums = errors @ actions - np.outer(bias, actions.sum(0) / count)
-        follows = np.maximum(
-            abs(sums).max(1, initial=0) * np.sqrt(actions.shape[1]), BIAS * abs(bias)
-        )
+        links = abs(sums).max(1, initial=0) * np.sqrt(actions.shape[1])
+        follows = np.maximum(links, BIAS * abs(bias))
         return np.log(np.concatenate([abs(errors).sum(1), follows]) / count + TOLERANCE)
 
     def finds_ordinary(self, rows: Transitions) -> bool:

@@ -17,20 +17,26 @@ from rb_torchrl.replay.change.continuous.process import (
     precisions,
     whitener,
 )
+from rb_torchrl.replay.change.continuous.samples import evenly
 from rb_torchrl.replay.change.continuous.verdict import Verdict, moves_in_steps
 
-# The fewest and the most rows on each side of a test.
-FEWEST_ROWS, MOST_ROWS = 256, 768
+# The fewest and the most rows on each side of a test, and the most in its dear model.
+FEWEST_ROWS, MOST_ROWS, DEAR_ROWS = 256, 768, 512
 # The size of the quick model.
 PLANES = 192
+# It can take a new gait for a shift of this many standard errors. Then a Gaussian process decides.
+UNSETTLED = (2.0, 5.5)
 # Errors are added up in runs of this many rows, since steps that follow each other are alike.
 RUN = 16
 # Standard errors count as more: the clearest of many shifts is reported, and no model is perfect.
-CAUTION = 1.6
+CAUTION = 1.85
 
 
 def find_shift(causes: np.ndarray, outcomes: np.ndarray, old: int, actions: int) -> Verdict:
-    """Test scaled rows, of which the first `old` are old. The last `actions` causes are actions."""
+    """Test scaled rows. The first `old` are old, and nearest to the new ones first.
+
+    The last `actions` causes are actions.
+    """
     causes, outcomes = causes - causes.mean(0), outcomes - outcomes.mean(0)
     outcomes *= ~moves_in_steps(outcomes[:old])
     action = causes[:, causes.shape[1] - actions :]
@@ -40,11 +46,11 @@ def find_shift(causes: np.ndarray, outcomes: np.ndarray, old: int, actions: int)
     inputs = features(causes, PLANES)
     left = targets - inputs @ ridge(inputs, targets)
     verdict = _regress(*np.hsplit(left, [outcomes.shape[1]]), np.ones_like(age))
-    if (verdict.excess < 2.5 * verdict.doubt).all():
+    if not UNSETTLED[0] < (verdict.excess / (verdict.doubt + 1e-9)).max() < UNSETTLED[1]:
         return verdict
-    # The quick model can take a new gait for a shift. A better and dearer one decides.
-    white = whitener(covariances(causes.astype(np.float64))[0])
-    left = held_out_errors(white, targets)
+    some = np.r_[: min(old, DEAR_ROWS), old + evenly(len(causes) - old, DEAR_ROWS)]
+    white = whitener(covariances(causes[some].astype(np.float64))[0])
+    left = held_out_errors(white, targets[some])
     return _regress(*np.hsplit(left, [outcomes.shape[1]]), precisions(white))
 
 

@@ -6,6 +6,8 @@ import numpy as np
 
 # A change is proven when the evidence passes a test's margin with this many standard errors.
 CONFIDENCE = 3.0
+# Old rows that miss new outcomes by this many spreads are grossly wrong, for whatever reason.
+GROSS = 1.5
 
 
 class Verdict(NamedTuple):
@@ -31,6 +33,11 @@ class Verdict(NamedTuple):
         return bool(self.proven.any())
 
     @property
+    def worst_miss(self) -> float:
+        """The largest miss among the outcomes that have changed."""
+        return float(self.miss[self.proven].max())
+
+    @property
     def quiet(self) -> bool:
         """Whether more rows of the same kind would be unlikely to prove a change."""
         return bool((self.excess < self.doubt).all())
@@ -47,10 +54,17 @@ class Finding(NamedTuple):
     region: np.ndarray | None = None  # None is everywhere.
     slight: bool = False  # Whether it is from the test for a shift.
 
+    @property
+    def changed(self) -> bool:
+        return self.verdict.changed
+
     def with_caution(self) -> "Finding":
-        """The same for old rows from a far worse policy, which seldom earned a sparse reward."""
+        """The same for old rows from a far worse policy.
+
+        It seldom earned a sparse reward, and its other gait passes more easily for a shift.
+        """
         excess, doubt, miss, excused = self.verdict
-        doubt = 1.75 * doubt if self.slight else doubt
+        doubt = 1.5 * doubt if self.slight else doubt
         return self._replace(verdict=Verdict(excess, doubt, miss, 2 * excused))
 
 

@@ -18,7 +18,7 @@ FEWEST_ROWS = 16
 # few rows that show the change are learned twice as fast. Where moves are noisy, a state's other
 # actions sometimes make the move that has changed, and their rows keep less. Both decays are exact
 # in float32, so they can be told from those that others have set.
-CAUTION_LASTS, CAUTION, SAME_STATE = 1500, 0.625, 5.625
+CAUTION_LASTS, CAUTION, SAME_STATE = 1000, 0.625, 5.625
 
 
 @dataclass

@@ -150,14 +150,15 @@ class World:
         return Alarm(began, row, lane, novel=True, slips=bool(noisy and lane == MOVE))
 
     def _bring_back(self, groups: list[tuple[int, int]], now: int) -> None:
-        """Guess that some groups have these versions again. If not, their next row will say so."""
+        """Guess that some groups have these versions again. If not, their next rows say so."""
         for key, version in groups:
             slot = self._slot(key)
             if (link := self._link_to(slot, key, version)) is not None:
                 present, lane = self.present[slot].copy(), int(self.retired["lane"][link])
                 self._reinstate(slot, key, link)
-                present["settled"] += present["recent"]
+                # The guess weighs as much as a few rows of another outcome, so one slip leaves it.
                 present["recent"] = 0
+                present["recent"][:, 0] = LASTING - 2
                 self._retire(slot, key, lane, present)
                 self.versions.begin(key, now, version)
 
