@@ -23,6 +23,7 @@ bench: .venv/.bench
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.slice_speed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fit_speed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.study_speed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.device_counts
 
 # What a GPU machine with Python 3.12, torch, Numba, Lightning, TensorBoard and pytest still lacks.
 gpu-wheels:
@@ -31,11 +32,18 @@ gpu-wheels:
 		'torchrl==0.15.*' 'tensordict==0.15.*' hoptorch pyvers 'jsonargparse<5' docstring-parser \
 		typeshed-client gymnasium farama-notifications
 
-gpu:
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .wheels/site .wheels/*.whl
-	PYTHONPATH=.wheels/site $(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
-	PYTHONPATH=.wheels/site $(PYTHON) -m pytest -q -m cuda
-	PYTHONPATH=.wheels/site $(PYTHON) -m benchmarks.replay_speed --parts cuda
+# With .wheels/ it uses the machine's own Python, and needs no network.
+WHEELS := $(wildcard .wheels/*.whl)
+GPU_PYTHON := $(if $(WHEELS),PYTHONPATH=.wheels/site $(PYTHON),$(BIN)/python)
+
+gpu: $(if $(WHEELS),.wheels/site,.venv/.dev)
+	$(GPU_PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
+	$(GPU_PYTHON) -m pytest -q -m cuda
+	$(GPU_PYTHON) -m benchmarks.gpu_speed
+
+.wheels/site: $(WHEELS)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $@ $^
+	touch $@
 
 # `.venv/.NAME` records that the extra NAME of pyproject.toml is installed.
 .venv/.%: pyproject.toml

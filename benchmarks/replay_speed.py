@@ -229,28 +229,10 @@ def scaling(size, tau, kinds):
         del small, large
 
 
-def cuda(size, tau, kinds):
-    heading("Sample + update over CUDA storage", "data", "TorchRL's trees", "256", "4,096")
-    for name, trees in itertools.product(kinds, ("cpu", "cuda")):
-        try:
-            stock = fill(stock_buffer(size, "cuda", sampler_device=trees), size, None, "cuda")
-        except RuntimeError as error:
-            line(name, trees, f"not in this build of TorchRL: {error}", "")
-            continue
-        ours = fill(drop_in_buffer(size, tau, "cuda"), size, DATA[name], "cuda")
-
-        def call(buffer, batch):
-            priority = torch.rand(batch, device="cuda")
-            return lambda: buffer.update_priority(buffer.sample(batch)["index"], priority)
-
-        times = [compare(call(stock, b), call(ours, b), cuda=True) for b in BATCHES[1:]]
-        line(name, trees, *(against(*pair) for pair in times))
-
-
 def main():
-    parts = {"speed": speed, "uniform": uniform, "stalls": stalls, "scaling": scaling, "cuda": cuda}
+    parts = {"speed": speed, "uniform": uniform, "stalls": stalls, "scaling": scaling}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts)[:-1])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--tau", type=float, help='a fixed tau, in place of "auto"')

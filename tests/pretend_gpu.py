@@ -32,6 +32,8 @@ READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 def memory(tensor):
     """The labels of a tensor's storage, which its views share."""
     with torch._C.DisableTorchFunction():
+        while torch._C._functorch.is_batchedtensor(tensor):  # Inside vmap.
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         return vars(tensor.untyped_storage())
 
 

@@ -170,7 +170,8 @@ class AgentModule(LightningModule):
         episodes = trainer.max_epochs if trainer and trainer.state.fn == TrainerFn.FITTING else None
         checkpoints.check_checkpoint(checkpoint, self, episodes)
         state = checkpoint["rb_torchrl"]
-        self.memory.open(self.device)
+        # Lightning loads a checkpoint before it moves the module to its device.
+        self.memory.open(trainer.strategy.root_device if trainer else self.device)
         self.memory.load_state_dict(state["memory"])
         self.tally.load_state_dict(state["tally"])
         self._load_task(state["task"])

@@ -245,10 +245,13 @@ def test_a_checkpoint_continues_as_an_unbroken_fit(fit, assert_same_run, tmp_pat
 
 
 @pytest.mark.cuda
-def test_a_second_fit_on_another_device_keeps_the_buffer(fit):
-    module = small(seeds=[0, 1])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_second_fit_on_another_device_keeps_the_buffer(fit, tmp_path, resumes):
+    module, saved = small(seeds=[0, 1]), None
     for episodes, device in enumerate(("cpu", "cuda", "cpu"), 1):
-        fit(module, episodes, accelerator=device)
+        module = fit(small(seeds=[0, 1]) if saved else module, episodes, saved, accelerator=device)
+        if resumes:
+            module.trainer.save_checkpoint(saved := tmp_path / "last.ckpt")
         assert module.sampler.device.type == device
         assert module.sampler.store.writes.tolist() == module.tally.steps.tolist()
         assert module.sampler.store.filled.tolist() == module.tally.steps.clip(max=20).tolist()

@@ -398,3 +398,13 @@ def test_it_learns_from_slices_and_gives_each_row_its_own_priority(fit):
     assert len(priorities.unique()) > 1
     with pytest.raises(ValueError, match="1 for a slice sampler"):
         small("sac", sampler=sampler, copies=2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_fit_on_a_gpu_goes_on_on_the_cpu(fit, agent):
+    before = weights(module := small(agent))
+    trained = weights(fit(module, 2, accelerator="cuda"))
+    assert module.algorithm.updates
+    assert not torch.equal(before, trained)
+    assert not torch.equal(trained, weights(fit(module, 3)))

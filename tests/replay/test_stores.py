@@ -25,6 +25,10 @@ from rb_torchrl.replay.stores.grouped import GroupedStore
 
 # The same torch code runs on the CPU, where a pretend GPU would only slow it.
 BLOCKS_ON = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+BLOCKS = [
+    pytest.param(kind, marks=[pytest.mark.cuda] * torch.cuda.is_available())
+    for kind in ("blocks", "blocks auto")
+]
 DECAYS = st.sampled_from([0.0, 0.0, 3.0, 800.0, 1e5])
 ONLY = np.zeros(1, np.int64)
 TAUS = st.sampled_from([0.0, 0.03, 1.0, 90.0, 2000.0])
@@ -32,7 +36,7 @@ ALPHAS = st.sampled_from([0.0, 0.6, 1.0, 7.0])
 PRIORITIES = st.sampled_from([0.0, 1e-30, 0.3, 1.0, 2.5, 1e30])
 
 
-@pytest.fixture(params=["flat", "grouped", "blocks", "blocks auto"])
+@pytest.fixture(params=["flat", "grouped", *BLOCKS])
 def make_store(request):
     def make(capacity, within=False, kind=request.param, **values):
         record = np.zeros(1, RULE)

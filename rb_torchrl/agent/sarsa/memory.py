@@ -50,6 +50,7 @@ class Memory:
         self.sampler.partition(seeds)
         self._writer, self._make_buffer = make_writer(), make_buffer
         self.buffer: ReplayBuffer = None
+        self.device = torch.device("cpu")
 
     def open(self, device: torch.device) -> None:
         """Build the buffer once the device is known, or move it to another."""

@@ -197,10 +197,9 @@ class Copier:
     ) -> bool:
         """`storage.set(index, rows)` by a plan, with each row's slot under "index" if `indexed`."""
         assert self._columns
-        if indexed:
-            column = self._columns.entries.get("index")
-            if column is None or column.dtype is not torch.int64 or column.ndim != 1:
-                return False
+        column: Any = self._columns.entries.get("index")
+        if indexed and (column is None or column.dtype is not torch.int64 or column.ndim != 1):
+            return False
         if gpu := self._columns.gpu:
             if not _copy_to_gpu([*jobs, (column, slots)] if indexed else jobs, slots, gpu):
                 return False

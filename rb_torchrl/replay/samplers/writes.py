@@ -44,6 +44,7 @@ class WritePath(private.SamplerBase):
     store: WeightStore
     lock: Any
     _finished: int  # The storage's count of finished writes, when it last grew.
+    _stock_writes: int | None  # Its writer's count of rows, at the last `mark_update`.
 
     def __init__(
         self, max_capacity: int, max_within_buffer: bool, device: torch.device | str | None
@@ -77,7 +78,9 @@ class WritePath(private.SamplerBase):
             if type(index) is int and 0 <= index < private.length(storage):
                 slots = self._one_slot
                 slots[0], self._stock_writes = index, None
-            elif (slots := self._just_written(index, storage)) is None:
+            elif (known := self._just_written(index, storage)) is not None:
+                slots = known
+            else:
                 slots = np.array(inputs.slots(index, storage).numpy(force=True))
                 lowest = slots.min(initial=0)
                 if lowest < -1 or slots.max(initial=-1) >= private.length(storage):
@@ -156,7 +159,7 @@ class WritePath(private.SamplerBase):
         self._finished, self._one_slot = -2, np.zeros(1, np.int64)
         # Whether the storage has yet to take its device from its first rows.
         self._awaits_device = False
-        self._stock_writes: int | None = None  # The writer's count at the last `mark_update`.
+        self._stock_writes = None
 
     def check_size(self, storage: Storage) -> int:
         """The slots that the storage needs. One of several dimensions rounds its size up."""

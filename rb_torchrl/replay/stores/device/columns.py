@@ -243,7 +243,7 @@ class DeviceColumns(WeightStore):
         self.table[:, self.span(partition)] = self.empty_row
         self.device_serial[self.span(partition)].zero_()
         self.restore_serials(partition, snapshot["serial"].numpy(force=True))
-        span, saved = self.span(partition), {n: v.to(self.device) for n, v in snapshot.items()}
+        span, saved = self.span(partition), {n: upload(v, self.device) for n, v in snapshot.items()}
         self.table[:, span] = self.new_row
         for name in ("priority", "key", "count"):
             getattr(self, name)[span] = saved[name]

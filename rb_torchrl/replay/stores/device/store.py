@@ -91,7 +91,7 @@ class DeviceStore(DeviceColumns):
         if blocks is None or len(blocks) > self.blocks * self.partitions.count:
             chosen: Any = slice(None), slice(None)
         else:
-            chosen = blocks, owners
+            chosen = blocks.expand(2) if len(blocks) == 1 else blocks, owners  # As `_pick` needs.
         logs, decays = self._in_blocks(self.table[1:3])[:, *chosen]  # Under "auto", tau is 0.
         self._sum(logs, decays, *chosen)
 
