@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictParams
 from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
@@ -75,6 +76,13 @@ def unchecked(values: dict[str, Any], size: Any, like: TensorDict | None = None)
     """A TensorDict of values that are known to fit, with the device and names of `like`."""
     device, names = (None, None) if like is None else (like._device, like._td_dim_names)
     return TensorDict._new_unsafe(values, size, device, names, nested=False)
+
+
+def forget_views(module: torch.nn.Module) -> None:
+    """TensorDict parameters cache their detached views, even after their memory is replaced."""
+    for part in module.modules():
+        if isinstance(part, TensorDictParams):
+            part._erase_cache()
 
 
 # Storages. Their counts are `multiprocessing.Value`s unless they are compilable. `_obj` is the

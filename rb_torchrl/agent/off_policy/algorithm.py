@@ -12,6 +12,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
 from rb_torchrl.agent.layers import batch_shape, frozen_policy
+from rb_torchrl.replay import private
 
 
 class Algorithm(nn.Module):
@@ -74,6 +75,11 @@ class Algorithm(nn.Module):
         shapes = {key: tuple(specs[key].shape) for key in self.policy.in_keys if key in specs}
         network = _Deterministic(self.policy, shapes, env.action_keys)
         return frozen_policy(network, list(shapes), env.action_keys)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """After a move to another device, the actor must not learn from the critics left behind."""
+        private.forget_views(self)
+        return super()._apply(*args, **kwargs)
 
     def get_extra_state(self) -> dict[str, Any]:
         updater = {} if self.target_updater is None else self.target_updater.state_dict()
