@@ -17,7 +17,7 @@ from rb_torchrl.replay.change.continuous.process import whitener
 from rb_torchrl.replay.change.continuous.region import contains, enclose
 from rb_torchrl.replay.change.continuous.samples import FEWEST, MOST, evenly, join, take, thin
 from rb_torchrl.replay.change.continuous.shift import FEWEST_ROWS, MOST_ROWS, find_shift
-from rb_torchrl.replay.change.continuous.two_worlds import weigh
+from rb_torchrl.replay.change.continuous.two_worlds import WIDE, weigh
 from rb_torchrl.replay.change.continuous.verdict import GROSS, Finding, Verdict, pooled
 from rb_torchrl.replay.change.interface import Transitions
 
@@ -84,8 +84,9 @@ class Comparison:
                 self.new_x[these] @ self._metric, candidates, min(MOST, 2 * len(these))
             )
             causes = np.concatenate([self.old_x[old[near]], self.new_x[these]])
-            outcomes = np.concatenate([self.old_y[old[near]], self.new_y[these]])
-            verdicts.append(weigh(causes, outcomes * self.testable, len(near), tolerance))
+            outcomes = np.concatenate([self.old_y[old[near]], self.new_y[these]]) * self.testable
+            moving = self.new.next_state.shape[1]
+            verdicts.append(weigh(causes, outcomes, len(near), moving, tolerance))
             verdict = pooled(verdicts)
             # A test that settles nothing is repeated on other rows, while there are some.
             old, candidates = np.delete(old, near), np.delete(candidates, near, axis=0)
@@ -113,6 +114,8 @@ class Comparison:
     def search_for_shift(self) -> Finding | None:
         """Whether the world has changed slightly, and alike everywhere."""
         if not self.possible or min(len(self.new_x), len(self.old_x)) < FEWEST_ROWS:
+            return None
+        if self.new_x.shape[1] > WIDE:  # So few rows cannot tell a shift from a model's bias.
             return None
         new = evenly(len(self.new_x), MOST_ROWS)
         near = _neighbours(self.new_x[new] @ self._metric, self.old_x @ self._metric, MOST_ROWS)
@@ -219,4 +222,7 @@ class Comparison:
         as_old = outcomes[:, column] - inputs @ old_model
         as_new = as_old - inputs @ change
         older = np.log((as_new**2 + TOLERANCE**2) / (as_old**2 + TOLERANCE**2))
-        return int(rows.serial[1 + np.cumsum(older[:-1], dtype=np.float64).argmax()])
+        # Of onsets that fit about as well, take the latest: an old row that is kept does more harm
+        # than a new one that is lost.
+        fits = np.cumsum(older[:-1], dtype=np.float64)
+        return int(rows.serial[1 + np.flatnonzero(fits >= fits.max() - 2 * older.std())[-1]])

@@ -180,6 +180,8 @@ class ModelDetector:
         middle = (max(plan.since, serials.min(initial=new.serial[0])) + new.serial[-1]) // 2
         comparison = Comparison(new, view.read(rows[serials < middle], POOL))
         found = comparison.search_for_any()
+        if found and found.slight and found.verdict.likely.any():
+            plan.plan_recheck(int(new.serial[0]), count)  # Against rows of a more recent policy.
         found = found and found.with_caution()
         if not (found and found.changed):
             if found and found.region is not None and not wide:

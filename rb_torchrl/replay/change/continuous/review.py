@@ -91,8 +91,12 @@ class Review:
         if len(without(earlier, fade.spans)):
             return False  # Older rows that are trusted bear it out.
         stop = min(fade.began + self.view.history.rows_for(2 * WINDOW), self.last)
-        verdict = Comparison(self._read(fade.began, stop), old).test(fade.region)
-        return verdict is not None and verdict.clears(fade.column)
+        comparison = Comparison(self._read(fade.began, stop), old)
+        verdict = comparison.test(fade.region)
+        if not (verdict and verdict.clears(fade.column)):
+            return False
+        shift = comparison.search_for_shift()
+        return not (shift and shift.verdict.likely[fade.column])
 
     def _wins(self, fade: Fade, comparison: Comparison, verdict: Verdict) -> bool:
         """Whether faded rows predict the new ones better than do those that contradicted them.
@@ -109,7 +113,7 @@ class Review:
         if rival.proven[column]:
             return True
         if 2 * len(contest.new.row) < len(comparison.new.row):  # Nor where most of them are.
-            return bool(verdict.miss[column] < BETTER * rival.miss[column])
+            return bool(verdict.miss[column] < max(BETTER * rival.miss[column], 3 * TOLERANCE))
         if rival.miss[column] < 2 * TOLERANCE:
             return False
         return comparison.in_units(verdict, column) < BETTER * contest.in_units(rival, column)

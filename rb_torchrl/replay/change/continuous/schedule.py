@@ -42,9 +42,13 @@ class Schedule:
     def raise_suspicion(self, suspect: int, wait: int, count: int) -> None:
         """The `count` transitions from serial `suspect` on may be of another world."""
         self.examine_at = min(self.age + wait, self.examine_at) if self.suspect else self.age + wait
+        self.suspect = suspect
+        self.plan_recheck(suspect, count)
+
+    def plan_recheck(self, suspect: int, count: int) -> None:
         if not self.doubted:
             self.doubted, self.recheck_at = suspect, self.age + WINDOW - count
-        self.suspect = self.last_doubted = suspect
+        self.last_doubted = suspect
 
     def end_examination(self) -> None:
         self.suspect, self.refit_at = 0, self.age  # The screen was probably misled by new states.

@@ -23,6 +23,10 @@ class Verdict(NamedTuple):
         return (self.excess > CONFIDENCE * self.doubt) & (self.miss > self.excused)
 
     @property
+    def likely(self) -> np.ndarray:
+        return self.excess > (CONFIDENCE - 1) * self.doubt
+
+    @property
     def column(self) -> int:
         """The outcome with the strongest evidence."""
         spare = self.excess - CONFIDENCE * self.doubt
