@@ -62,6 +62,17 @@ class World:
         return state, action, reward, after, terminated, done
 
 
+class RandomAgent:
+    def __init__(self, seed, states, actions):
+        self.rng, self.actions = np.random.default_rng(seed), actions
+
+    def act(self, state):
+        return self.rng.uniform(-1, 1, self.actions)
+
+    def learn(self, *batch):
+        pass
+
+
 def lasting(change, steps):
     """The settings at each step of a change that is taken back after some steps."""
     settings = {"reversed": {"gain": -1}, "dead": {"gain": 0}, "turned": {"sign": -1}}[change]
@@ -126,7 +137,8 @@ def is_back(decays):
 
 
 class Study:
-    def __init__(self, folder, label, minutes):
+    def __init__(self, folder, label, minutes, agent):
+        self.agent = agent
         self.folder, self.label, self.deadline = folder, label, time.monotonic() + 60 * minutes
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -143,7 +155,7 @@ class Study:
     def learned(self, task, seed):
         def make():
             world = World(task, seed)
-            agent = Agent(seed, len(world.state), len(world.high))
+            agent = self.agent(seed, len(world.state), len(world.high))
             rows = play(world, agent, None, LEARNED)
             rows["done"][-1] = True
             return agent, rows
@@ -153,7 +165,7 @@ class Study:
     def go_on(self, task, seed, steps, restart=False, **options):
         (agent, rows), world = self.learned(task, seed), World(task, seed + 10_000)
         if restart:
-            agent = Agent(seed + 10_000, len(world.state), len(world.high))
+            agent = self.agent(seed + 10_000, len(world.state), len(world.high))
         return play(world, agent, rows, steps, **options)
 
     def scenarios(self, task, seed):
@@ -259,17 +271,21 @@ def stream_tables(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[102, 103])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[103, 104])
+    parser.add_argument("--random", action="store_true", help="a random policy in place of SAC")
     parser.add_argument("--out", type=Path, default=Path("logs/mujoco_changes"))
     parser.add_argument("--label", default="", help="a new one reruns the sampler on the same rows")
     parser.add_argument("--minutes", type=float, default=np.inf, help="start nothing after this")
     options = parser.parse_args()
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     torch.set_num_threads(1)
-    study = Study(options.out, options.label, options.minutes)
+    folder, agent = (
+        (options.out / "random", RandomAgent) if options.random else (options.out, Agent)
+    )
+    study = Study(folder, options.label, options.minutes, agent)
     with threadpool_limits(1):
         results = pd.DataFrame(study.streams(options.tasks, options.seeds))
-    results.to_csv(options.out / f"streams{options.label}.csv", index=False)
+    results.to_csv(folder / f"streams{options.label}.csv", index=False)
     stream_tables(results)
 
 

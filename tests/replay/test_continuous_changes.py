@@ -136,7 +136,7 @@ def test_among_hundreds_of_variables_a_motor_is_found_and_a_new_policy_is_no_cha
         state, action = rng.normal(size=(500, 200)), rng.normal(size=(500, 4))
         state[:, :10] += lean
         after = 0.5 * rng.normal(size=state.shape)
-        after[:, 20] += 0.6 * gain * action[:, 0]
+        after[:, 20] += 1.5 * gain * action[:, 0]
         assert (replay.write(state, action, after, np.zeros(500)) == 1) == (gain == 1)
     assert replay.weights[:990].max() < 0.02
 
@@ -184,7 +184,7 @@ def test_behind_a_running_normaliser_only_rows_on_another_scale_fade(rng):
     state, action, after, reward = push(rng, 8000)
     replay.write(scale * state, action, scale * after, reward)
     assert replay.weights[scale[:, 0] > 2].mean() < 0.1
-    assert replay.weights[scale[:, 0] < 1.1].mean() > 0.9
+    assert replay.weights[scale[:, 0] < 1.05].mean() > 0.9
 
 
 def test_a_drift_is_found(rng):

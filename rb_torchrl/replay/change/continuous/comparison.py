@@ -202,7 +202,7 @@ class Comparison:
         if trend @ surprises[~new] > 0.25 * (trend @ trend) and trend.std() > TOLERANCE / 2:
             return False
         rest = self._test(~new, ~old, TOLERANCE / 4)
-        return rest is not None and rest.excess[column] < rest.doubt[column]
+        return rest is not None and rest.scores[column] < 1
 
     def late_start(self, found: Finding) -> int | None:
         """The serial at which a change begins, if that is well after the first of the new rows."""

@@ -26,7 +26,7 @@ from rb_torchrl.replay.change.continuous.samples import (
 from rb_torchrl.replay.change.continuous.schedule import LONGEST_WAIT, Schedule
 from rb_torchrl.replay.change.continuous.screen import Screen
 from rb_torchrl.replay.change.continuous.threads import one_thread
-from rb_torchrl.replay.change.continuous.verdict import GROSS, Finding
+from rb_torchrl.replay.change.continuous.verdict import CERTAIN, GROSS, LIKELY, Finding
 from rb_torchrl.replay.change.interface import Revision, StoredRows, Transitions
 
 LARGEST_BLOCK = 256
@@ -180,7 +180,7 @@ class ModelDetector:
         middle = (max(plan.since, serials.min(initial=new.serial[0])) + new.serial[-1]) // 2
         comparison = Comparison(new, view.read(rows[serials < middle], POOL))
         found = comparison.search_for_any()
-        if found and found.slight and found.verdict.likely.any():
+        if found and found.slight and found.verdict.scores.max() > LIKELY:
             plan.plan_recheck(int(new.serial[0]), count)  # Against rows of a more recent policy.
         found = found and found.with_caution()
         if not (found and found.changed):
@@ -229,8 +229,8 @@ class ModelDetector:
         moderate = not restored and verdict.worst_miss < GROSS
         if stage := moderate and fades.is_recent(began, self._history):
             fades.drift_on()
-        decay = depth(verdict, rows, stage)
-        fades.add(Fade(spans, began, decay, verdict.column, region, slight, stage))
+        decay, certain = depth(verdict, rows, stage), bool(verdict.scores.max() > CERTAIN)
+        fades.add(Fade(spans, began, decay, verdict.column, region, slight, stage, certain))
         fades.apply(view, began, verdict.column)
         self._start_world(began, len(new.row))
 

@@ -59,6 +59,7 @@ class Fade:
     region: np.ndarray | None
     slight: bool = False  # Whether it took the test for a shift to show it.
     stage: bool = False  # Whether it is a stage of a drift.
+    certain: bool = False  # Whether its evidence was overwhelming, or has been found twice.
 
 
 class Fades:

@@ -7,7 +7,7 @@ from rb_torchrl.replay.change.continuous.fades import Fade, Fades, depth, within
 from rb_torchrl.replay.change.continuous.model import TOLERANCE, places
 from rb_torchrl.replay.change.continuous.region import contains
 from rb_torchrl.replay.change.continuous.samples import MOST, POOL, RECENT, WINDOW, View, join
-from rb_torchrl.replay.change.continuous.verdict import Verdict
+from rb_torchrl.replay.change.continuous.verdict import LIKELY, Verdict
 from rb_torchrl.replay.change.interface import Transitions
 
 # Faded rows are restored if their error on new rows is this share of their successors', or less.
@@ -20,6 +20,16 @@ def _test(comparison: Comparison, fade: Fade) -> Verdict | None:
         return comparison.test(fade.region)
     found = comparison.search_for_shift()
     return found.verdict if found else None
+
+
+def _clears(comparison: Comparison, fade: Fade) -> bool:
+    verdict = comparison.test(fade.region)
+    return verdict is not None and verdict.clears(fade.column)
+
+
+def _seems_shifted(comparison: Comparison, fade: Fade) -> bool:
+    found = comparison.search_for_shift()
+    return found is not None and bool(found.verdict.scores[fade.column] > LIKELY)
 
 
 class Review:
@@ -58,7 +68,7 @@ class Review:
         return False
 
     def _deepen(self, fade: Fade, verdict: Verdict, rows: int) -> None:
-        fades = self.fades
+        fades, fade.certain = self.fades, True
         drifting = fades.standing[-1].stage and fades.is_recent(self.last, self.view.history)
         if (decay := depth(verdict, rows, drifting)) > fade.decay:
             fade.decay, self.edited = decay, True
@@ -67,14 +77,16 @@ class Review:
         self, fade: Fade, comparison: Comparison, verdict: Verdict, just_changed: bool
     ) -> bool:
         if fade.slight:  # A shift is alike everywhere, so any rows that do not show it refute it.
-            return bool(verdict.excess[fade.column] < 0)
+            return bool(verdict.scores[fade.column] < 0.5)
         if not verdict.clears(fade.column):
             return False
         if just_changed:
             return True
+        if _seems_shifted(comparison, fade):
+            return False
         was_false = self._was_false(fade, comparison.old)
         self._returned = not was_false and self._wins(fade, comparison, verdict)
-        return (was_false or self._returned) and not self.has_only_left()
+        return (was_false or self._returned or not fade.certain) and not self.has_only_left()
 
     def _redraw(self, fade: Fade, old: Transitions) -> None:
         """Draw a fade's region again, from all the rows since its change."""
@@ -91,12 +103,7 @@ class Review:
         if len(without(earlier, fade.spans)):
             return False  # Older rows that are trusted bear it out.
         stop = min(fade.began + self.view.history.rows_for(2 * WINDOW), self.last)
-        comparison = Comparison(self._read(fade.began, stop), old)
-        verdict = comparison.test(fade.region)
-        if not (verdict and verdict.clears(fade.column)):
-            return False
-        shift = comparison.search_for_shift()
-        return not (shift and shift.verdict.likely[fade.column])
+        return _clears(Comparison(self._read(fade.began, stop), old), fade)
 
     def _wins(self, fade: Fade, comparison: Comparison, verdict: Verdict) -> bool:
         """Whether faded rows predict the new ones better than do those that contradicted them.
@@ -110,7 +117,7 @@ class Review:
         rival = contest.test(fade.region)
         if rival is None:  # They have never been where the new rows are.
             return bool(verdict.miss[column] < 2 * TOLERANCE)
-        if rival.proven[column]:
+        if rival.proven[column] or _seems_shifted(contest, fade):
             return True
         if 2 * len(contest.new.row) < len(comparison.new.row):  # Nor where most of them are.
             return bool(verdict.miss[column] < max(BETTER * rival.miss[column], 3 * TOLERANCE))
@@ -143,10 +150,15 @@ class Review:
         old = view.read(self._rows_of(restored), POOL)
         between = view.read(view.between(restored.began, self.first, unfaded=True), RECENT)
         decay, column, region = restored.decay, restored.column, restored.region
-        verdict = None if self._returned else _test(Comparison(between, old), restored)
-        if not (self._returned or (verdict and verdict.changed)):
+        comparison = Comparison(between, old)
+        if self._returned:  # They were once proven to, so less evidence will do.
+            contradict = not _clears(comparison, restored) or _seems_shifted(comparison, restored)
+        else:
+            results = comparison.test(region), comparison.search_for_shift()
+            contradict = any(result and result.changed for result in results)
+        if not contradict:
             return None
         since = self._read(restored.began, self.last)
         began = Comparison(old, between).onset(since, column, region) or self.first
         spans = without(self.fades.unfaded(view.oldest, began), restored.spans)
-        return Fade(spans, began, decay, column, region, restored.slight)
+        return Fade(spans, began, decay, column, region, restored.slight, certain=True)

@@ -18,14 +18,12 @@ from rb_torchrl.replay.change.continuous.process import (
     whitener,
 )
 from rb_torchrl.replay.change.continuous.samples import evenly
-from rb_torchrl.replay.change.continuous.verdict import Verdict, moves_in_steps
+from rb_torchrl.replay.change.continuous.verdict import CERTAIN, LIKELY, Verdict, moves_in_steps
 
 # The fewest and the most rows on each side of a test, and the most in its dear model.
 FEWEST_ROWS, MOST_ROWS, DEAR_ROWS = 256, 768, 512
 # The size of the quick model.
 PLANES = 192
-# It can take a new gait for a shift of this many standard errors. Then a Gaussian process decides.
-UNSETTLED = (2.0, 5.5)
 # Errors are added up in runs of this many rows, since steps that follow each other are alike.
 RUN = 16
 # Standard errors count as more: the clearest of many shifts is reported, and no model is perfect.
@@ -46,8 +44,9 @@ def find_shift(causes: np.ndarray, outcomes: np.ndarray, old: int, actions: int)
     inputs = features(causes, PLANES)
     left = targets - inputs @ ridge(inputs, targets)
     verdict = _regress(*np.hsplit(left, [outcomes.shape[1]]), np.ones_like(age))
-    if not UNSETTLED[0] < (verdict.excess / (verdict.doubt + 1e-9)).max() < UNSETTLED[1]:
+    if not LIKELY < verdict.scores.max() < CERTAIN:
         return verdict
+    # The quick model can take a new gait for a shift, so a Gaussian process decides.
     some = np.r_[: min(old, DEAR_ROWS), old + evenly(len(causes) - old, DEAR_ROWS)]
     white = whitener(covariances(causes[some].astype(np.float64))[0])
     left = held_out_errors(white, targets[some])

@@ -6,6 +6,8 @@ import numpy as np
 
 # A change is proven when the evidence passes a test's margin with this many standard errors.
 CONFIDENCE = 3.0
+# With these it is worth another look, and beyond doubt.
+LIKELY, CERTAIN = 2.0, 5.0
 # Old rows that miss new outcomes by this many spreads are grossly wrong, for whatever reason.
 GROSS = 1.5
 
@@ -19,12 +21,13 @@ class Verdict(NamedTuple):
     excused: np.ndarray  # How large a miss may be and still prove nothing.
 
     @property
-    def proven(self) -> np.ndarray:
-        return (self.excess > CONFIDENCE * self.doubt) & (self.miss > self.excused)
+    def scores(self) -> np.ndarray:
+        """The excess, in standard errors."""
+        return self.excess / (self.doubt + 1e-9)
 
     @property
-    def likely(self) -> np.ndarray:
-        return self.excess > (CONFIDENCE - 1) * self.doubt
+    def proven(self) -> np.ndarray:
+        return (self.scores > CONFIDENCE) & (self.miss > self.excused)
 
     @property
     def column(self) -> int:
@@ -44,11 +47,11 @@ class Verdict(NamedTuple):
     @property
     def quiet(self) -> bool:
         """Whether more rows of the same kind would be unlikely to prove a change."""
-        return bool((self.excess < self.doubt).all())
+        return bool(self.scores.max() < 1)
 
     def clears(self, column: int) -> bool:
         """Whether this is evidence that an outcome has not changed, and no other has either."""
-        return self.quiet and bool(self.excess[column] < -self.doubt[column])
+        return self.quiet and bool(self.scores[column] < -1)
 
 
 class Finding(NamedTuple):
