@@ -3,6 +3,7 @@ from collections import Counter
 import pandas as pd
 import pytest
 
+from rb_torchrl.agent.config import load_config
 from rb_torchrl.shipped import find_sweep
 from rb_torchrl.studies.paper import write_paper
 from rb_torchrl.studies.sweep_file import read_sweep
@@ -34,6 +35,15 @@ def test_the_tables_have_the_papers_runs_and_the_tuning_is_fair():
 def test_the_tables_use_settings_from_the_last_round():
     finalists = [(trial.labels, trial.searched) for trial in trials("finals")]
     assert all((trial.labels, trial.searched) in finalists for trial in trials("tables"))
+
+
+@pytest.mark.parametrize("task", ["blocking_maze", "random_walk"])
+def test_our_best_agents_keep_the_papers_task_and_budget(task):
+    paper, best = (load_config(name) for name in (task, f"{task}_best"))
+    assert best["trainer"] == paper["trainer"]
+    schedule = "epsilon", "epsilon_decay", "min_epsilon"
+    for name in ("env", "capacity", "batch_size", "replay_period", "gamma", *schedule):
+        assert best["model"][name] == paper["model"][name]
 
 
 @pytest.mark.parametrize("name", ["tables", "quick"])

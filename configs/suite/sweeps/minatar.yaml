@@ -1,5 +1,5 @@
 # The default sampler against PER on a larger task, with nothing tuned. Report it with
-# `rb-torchrl report logs/minatar --metric return --change 1000`.
+# `rb-torchrl report logs/minatar --change 1000`.
 config: minatar
 seeds: {first: 100, count: 4}
 axes:
