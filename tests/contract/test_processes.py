@@ -102,7 +102,9 @@ def child(buffers, tallies, barrier, written_only):
 
 
 @pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=needs_fork)])
-def test_two_processes_write_and_draw_at_once(method):
+def test_two_processes_write_and_draw_at_once(method, monkeypatch):
+    # So that some arrays are shared through files, as large ones are.
+    monkeypatch.setattr("rb_torchrl.replay.concurrency.shared_arrays.MOST_SHARED_BYTES", 8000)
     buffers = [
         started("tensordict", shared=True),
         started("tensordict", shared=True, storage=LazyMemmapStorage(CAPACITY)),

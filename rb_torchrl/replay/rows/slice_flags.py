@@ -20,7 +20,8 @@ def _beside(key: NestedKey) -> list[NestedKey]:
 
 def _or(flags: Any, marks: Any) -> Any:
     """Of arrays or of tensors."""
-    return (flags != 0) | marks.reshape(-1, *[1] * (flags.ndim - 1))
+    is_bool = flags.dtype == marks.dtype
+    return (flags if is_bool else flags != 0) | marks.reshape(-1, *[1] * (flags.ndim - 1))
 
 
 class SliceFlags(NamedTuple):
@@ -58,7 +59,7 @@ class SliceFlags(NamedTuple):
             flags[self.truncated_key] = last
             flags[done] = _or(flags.get(done, last), last)
             if terminated not in flags:
-                flags[terminated] = last & False
+                flags[terminated] = last ^ last
         if self.init_key in flags:
             flags[self.init_key] = _or(flags[self.init_key], first)
         return flags
