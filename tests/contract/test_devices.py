@@ -235,7 +235,7 @@ def test_a_graph_refuses_random_numbers_from_the_host():
 
 @pytest.mark.parametrize("weights_on", ["cuda", "cpu"])
 def test_a_draw_on_another_stream_sees_the_whole_write(weights_on):
-    buffer = on_gpu(device=weights_on)
+    buffer = on_gpu(device=weights_on, similarity="none")  # A detector would wait for the write.
     buffer.extend(rows([0]))
     buffer.extend(rows([7] * 64))
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -252,7 +252,7 @@ def test_a_shared_sampler_finishes_its_work_before_it_lets_another_process_in(gp
         lambda: buffer.sampler.sample(buffer.storage, 2),
     ):
         call()
-        assert gpu.finished[gpu.default_stream] >= gpu.default_stream.launches - 1
+        assert gpu.finished[gpu.default_stream] == gpu.default_stream.launches
 
 
 @pytest.mark.parametrize("copy", [deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
