@@ -378,6 +378,7 @@ def test_divergence_stops_the_fit_before_it_reaches_the_sampler(fit, agent):
         ("env", {"algorithm": SAC}),
         ("env", {"env": PENDULUM}),
         ("gamma", {"algorithm": partial(DQN, gamma=2)}),
+        ("target_entropy", AGENTS["sac"] | {"algorithm": partial(SAC, target_entropy=torch.nan)}),
         ("the output of Linear", {"algorithm": partial(DQN, network=lambda n, _: nn.Linear(n, 1))}),
         ("optimizer", {"optimizer": torch.optim.Adam(nn.Linear(1, 1).parameters())}),
     ],

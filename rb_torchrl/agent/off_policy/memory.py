@@ -12,6 +12,7 @@ from torchrl.data import PrioritizedSampler, ReplayBuffer
 from rb_torchrl.agent.buffers import keeping_settings
 from rb_torchrl.replay.samplers.base import BaseSampler
 from rb_torchrl.replay.saving.files import would_load
+from rb_torchrl.replay.stores.base import CPU
 
 # Saved rows are written again this many at a time, so that a change detector sees them in order.
 REFILL_ROWS = 1024
@@ -27,7 +28,7 @@ class Memory:
             raise ValueError(f"buffer must have a storage of ndim 1, got {buffer.storage.ndim}")
         self.buffer, self.sampler, self.draws = buffer, buffer.sampler, batch_size
         self.prioritized = isinstance(self.sampler, PrioritizedSampler)
-        self.unranked, self.device = False, torch.device("cpu")
+        self.unranked, self.device = False, CPU
 
     def open(self, device: torch.device) -> None:
         """Batches go to `device`. The rows stay where the storage keeps them."""
@@ -50,7 +51,9 @@ class Memory:
         """Set the priorities of the last batch, or of the rows at `index`."""
         if self.prioritized and priorities is not None:
             index = self._index if index is None else index
-            self.buffer.update_priority(index, priorities.detach().reshape(len(index), -1).amax(1))
+            if priorities.shape != index.shape:
+                priorities = priorities.reshape(len(index), -1).amax(1)
+            self.buffer.update_priority(index, priorities.detach())
 
     def rank(self, priorities_of: Callable[[TensorDictBase], Tensor | None]) -> None:
         """Give every row its priority, or those written from now on would crowd them out."""
@@ -59,7 +62,7 @@ class Memory:
         self.unranked = False
 
     def _on_device(self, batch: TensorDictBase) -> TensorDictBase:
-        here = (batch.device or torch.device("cpu")) == self.device
+        here = (batch.device or CPU) == self.device
         return batch if here else batch.to(self.device)
 
     def _build(self) -> dict[str, Any]:

@@ -40,7 +40,10 @@ class _Standard(Algorithm):
         loss: LossModule,
         target_updater: TargetNetUpdater,
         layers: Sequence[nn.Module],
+        gamma: float,
     ) -> None:
+        _require_shares(gamma=gamma)
+        loss.make_value_estimator(gamma=gamma)
         super().__init__(policy, loss, target_updater)
         self.layers, self.key, self.explored = nn.Sequential(*layers), policy.in_keys[0], 0
 
@@ -88,8 +91,9 @@ class SAC(_Standard):
         temperature: float = 1.0,
         target_entropy: float | None = None,
     ) -> None:
-        _require_shares(gamma=gamma, target_rate=target_rate)
+        _require_shares(target_rate=target_rate)
         require(0 < temperature < math.inf, "temperature", temperature, "finite and above 0")
+        require(math.isfinite(target_entropy or 0), "target_entropy", target_entropy, "finite")
         spec, key = _continuous_actions(env), observation_key(env)
         network, split = _on_features(env, actor, 2 * spec.shape[0]), NormalParamExtractor()
         policy = ProbabilisticActor(
@@ -106,8 +110,8 @@ class SAC(_Standard):
             alpha_init=temperature,
             target_entropy="auto" if target_entropy is None else target_entropy,
         )
-        loss.make_value_estimator(gamma=gamma)
-        super().__init__(policy, loss, SoftUpdate(loss, tau=target_rate), [network, Squash(spec)])
+        layers = network, Squash(spec)
+        super().__init__(policy, loss, SoftUpdate(loss, tau=target_rate), layers, gamma)
         self.split = split
 
     def perturb(self, outputs: Tensor) -> Tensor:
@@ -140,8 +144,7 @@ class TD3(_Standard):
         target_noise: float = 0.2,
         policy_period: int = 2,
     ) -> None:
-        _require_shares(gamma=gamma, target_rate=target_rate)
-        _require_shares(noise=noise, target_noise=target_noise)
+        _require_shares(target_rate=target_rate, noise=noise, target_noise=target_noise)
         require_counts(policy_period=policy_period)
         spec = _continuous_actions(env)
         layers = _on_features(env, actor, spec.shape[0]), (squash := Squash(spec))
@@ -155,8 +158,7 @@ class TD3(_Standard):
             policy_noise=target_noise * radius,
             noise_clip=2.5 * target_noise * radius,
         )
-        loss.make_value_estimator(gamma=gamma)
-        super().__init__(policy, loss, SoftUpdate(loss, tau=target_rate), layers)
+        super().__init__(policy, loss, SoftUpdate(loss, tau=target_rate), layers, gamma)
         self.noise, self.policy_period, self.actor_rests = noise, policy_period, False
 
     def perturb(self, outputs: Tensor) -> Tensor:
@@ -208,7 +210,7 @@ class DQN(_Standard):
         min_epsilon: float = 0.05,
         epsilon_steps: int = 10_000,
     ) -> None:
-        _require_shares(gamma=gamma, epsilon=epsilon)
+        _require_shares(epsilon=epsilon)
         require(0 <= min_epsilon <= epsilon, "min_epsilon", min_epsilon, f"from 0 to {epsilon}")
         require_counts(target_period=target_period, epsilon_steps=epsilon_steps)
         spec = env.action_spec_unbatched
@@ -220,9 +222,8 @@ class DQN(_Standard):
         values = _on_features(env, network, spec.space.n)
         policy = QValueActor(values, in_keys=[observation_key(env)], spec=spec)
         loss = DQNLoss(policy, action_space=spec, double_dqn=double)
-        loss.make_value_estimator(gamma=gamma)
         updater = HardUpdate(loss, value_network_update_interval=target_period)
-        super().__init__(policy, loss, updater, [values, BestAction(spec)])
+        super().__init__(policy, loss, updater, [values, BestAction(spec)], gamma)
         self.schedule = epsilon, min_epsilon, epsilon_steps
 
     @property
