@@ -35,6 +35,8 @@ def parse(arguments):
     options = parser.parse_args(arguments)
     if shared := sorted({*options.seeds} & {*options.tuning_seeds}):
         parser.error(f"--seeds must differ from --tuning-seeds, got {shared} in both")
+    if "report" in options.stages and not {"default", "oracle", "uniform"} <= {*options.samplers}:
+        parser.error("a report needs the --samplers default, oracle and uniform; choose --stages")
     for name, least in (("trunk", 1), ("length", 2), ("workers", 1)):
         if (value := getattr(options, name)) < least:
             parser.error(f"--{name} must be at least {least}, got {value}")
@@ -70,11 +72,13 @@ def main(arguments=None):
         changes = [branch for branch in BRANCHES if branch != "none"]
         grow_all(tuning, product(changes, candidates), options.workers)
     tried = scores.tuning_scores(tuning, candidates)
+    if tried:
+        print(scores.tuning_table(tried), end="\n\n")
     names = [max(CANDIDATES[k], key=tried.get) if k in CANDIDATES else k for k in options.samplers]
     if "train" in options.stages:
         grow_all(final, product(BRANCHES, names), options.workers)
-    if "report" in options.stages and {"default", "oracle", "uniform"} <= set(names):
-        print(*scores.tables(final, names, tried), sep="\n\n")
+    if "report" in options.stages:
+        print(*scores.tables(final, names), sep="\n\n")
         picture.draw(final, names, options.out / "mujoco.png")
 
 

@@ -60,14 +60,17 @@ def less_best(own, *rivals):
     return own - np.min(rivals, 0)
 
 
-def tables(trees, names, tried):
+def tuning_table(tried):
+    return _table("Tuning: reward a step", tried, [[f"{score:.2f}" for score in tried.values()]])
+
+
+def tables(trees, names):
     regret, tasks = regrets(trees, names), np.array([tree.task for tree in trees])
     by_change = {n: [*each, each.mean(0)] for n, each in regret.items()}
     by_task = {
         name: [each.mean(0)[tasks == task] for task in dict.fromkeys(tasks)]
         for name, each in regret.items()
     }
-    yield _table("Tuning: reward a step", tried, [[f"{score:.2f}" for score in tried.values()]])
     header = ["", *CHANGES, "all changes"]
     oracle = ["the oracle's reward", *(f"{each.mean():.2f}" for each in rewards(trees, "oracle"))]
     yield _table("Regret", header, [[*oracle, ""], *_regret_rows(by_change)])
