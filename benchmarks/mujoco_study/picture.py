@@ -10,12 +10,12 @@ from benchmarks.mujoco_study.samplers import TITLES, kind_of
 COLOURS = {
     "default": "#0072b2",
     "unprioritized": "#56b4e9",
-    "short": "#e69f00",
+    "geometric": "#e69f00",
     "uniform": "#d55e00",
     "oracle": "black",
 }
-CURVES, POINTS = ("oracle", "uniform", "short", "default"), 20
-LABELS = TITLES | {"default": "this sampler", "unprioritized": "this, no priorities"}
+CURVES, POINTS = ("oracle", "uniform", "geometric", "default"), 20
+LABELS = TITLES | {"default": "this sampler", "unprioritized": "this, with alpha=0"}
 
 
 def draw(trees, names, path):

@@ -74,6 +74,7 @@ def tables(trees, names):
     header = ["", *CHANGES, "all changes"]
     oracle = ["the oracle's reward", *(f"{each.mean():.2f}" for each in rewards(trees, "oracle"))]
     yield _table("Regret", header, [[*oracle, ""], *_regret_rows(by_change)])
+    yield _table("Regret beside the best rival's", ["", "ratio", "difference"], _ratios(regret))
     yield _table("Regret by task", ["", *dict.fromkeys(tasks)], _regret_rows(by_task))
 
     uniform, rows = reward(trees, "uniform", "none"), []
@@ -87,14 +88,16 @@ def tables(trees, names):
 
 
 def _regret_rows(columns):
-    rows = [[_title(name), *(_cell(mean(each)) for each in own)] for name, own in columns.items()]
-    rivals = [own for name, own in columns.items() if kind_of(name) in RIVALS]
-    for words, statistic in (("over", over_best), ("less", less_best)):
-        cells = [
-            _cell(paired(statistic, *c)) for c in zip(columns["default"], *rivals, strict=True)
-        ]
-        rows.append([f"the default {words} the best rival", *cells])
-    return rows
+    return [[_title(name), *(_cell(mean(each)) for each in own)] for name, own in columns.items()]
+
+
+def _ratios(regret):
+    """Over all changes. In a single one a rival's regret can be nothing, and a ratio is noise."""
+    overall = {name: each.mean(0) for name, each in regret.items()}
+    rivals = [each for name, each in overall.items() if kind_of(name) in RIVALS]
+    for name, own in overall.items():
+        if kind_of(name) not in RIVALS:
+            yield [_title(name), *(_cell(paired(f, own, *rivals)) for f in (over_best, less_best))]
 
 
 def _finds(trees):
