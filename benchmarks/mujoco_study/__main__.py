@@ -4,18 +4,12 @@ The same command continues an interrupted study.
 """
 
 import argparse
-import logging
 import os
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from itertools import product, repeat
-from multiprocessing import get_context
+from itertools import product
 from pathlib import Path
 
-from threadpoolctl import threadpool_limits
-
 from benchmarks.mujoco_study import picture, scores
-from benchmarks.mujoco_study.runs import BRANCHES, Tree
+from benchmarks.mujoco_study.runs import BRANCHES, Tree, grow_all
 from benchmarks.mujoco_study.samplers import CANDIDATES, TITLES
 
 TASKS, STAGES = ("HalfCheetah", "Hopper", "Walker2d"), ("tune", "train", "report")
@@ -41,21 +35,6 @@ def parse(arguments):
         if (value := getattr(options, name)) < least:
             parser.error(f"--{name} must be at least {least}, got {value}")
     return options
-
-
-def grow(tree, results):
-    logging.disable(logging.INFO)
-    warnings.filterwarnings("ignore", module="lightning")
-    with threadpool_limits(1):
-        for branch, sampler in results:
-            tree.grow(branch, sampler)
-    return tree
-
-
-def grow_all(trees, results, workers):
-    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        for tree in (pool.map if workers > 1 else map)(grow, trees, repeat(list(results))):
-            print(f"{tree.task}, seed {tree.seed}: done", flush=True)
 
 
 def main(arguments=None):

@@ -1,14 +1,20 @@
 """Trains one trunk for each task and seed, and from its checkpoint one branch for each result."""
 
 import json
+import logging
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
+from multiprocessing import get_context
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 from lightning.pytorch import Trainer
+from threadpoolctl import threadpool_limits
 
 from benchmarks.mujoco_study import samplers
 from benchmarks.mujoco_study.learner import SmallAdam, SmallModule, SmallSAC
@@ -125,3 +131,18 @@ class Tree:
         if not (file := self.file(branch, sampler)).exists():
             raise SystemExit(f"There is no {file}. Run the earlier --stages first.")
         return json.loads(file.read_text())
+
+
+def _grow(tree, results):
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", module="lightning")
+    with threadpool_limits(1):
+        for branch, sampler in results:
+            tree.grow(branch, sampler)
+    return tree
+
+
+def grow_all(trees, results, workers):
+    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        for tree in (pool.map if workers > 1 else map)(_grow, trees, repeat(list(results))):
+            print(f"{tree.task}, seed {tree.seed}: done", flush=True)

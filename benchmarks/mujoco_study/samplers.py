@@ -23,7 +23,7 @@ RIVALS = ("short", "geometric", "curious", "per", "uniform")
 # The sizes and the half-lives to tune over, in rows.
 CANDIDATES = {
     "short": ("short=300", "short=1000", "short=3000"),
-    "geometric": ("geometric=100", "geometric=300", "geometric=1000"),
+    "geometric": ("geometric=30", "geometric=100", "geometric=300", "geometric=1000"),
 }
 # The oracle takes a row to be of the present world if their factors differ by no more than this.
 ALIKE = 0.3
