@@ -2,7 +2,7 @@
 
 A cue names one of four rooms and disappears. At the end of a corridor the agent picks a door, and
 is paid if it leads to that room. Partway through a run, the doors or the cues change their rooms.
-`docs/recipes.md` has the method. Each run is saved as it ends, so the command can be resumed.
+`docs/results.md` has the method. Each run is saved as it ends, so the command can be resumed.
 """
 
 import json

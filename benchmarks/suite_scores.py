@@ -1,4 +1,4 @@
-"""Scores and tables for the suite. `docs/suite.md` defines each figure."""
+"""Scores and tables for the suite. `docs/results.md` defines each figure."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Finding changes where states never repeat. `docs/changes-continuous.md` gives the method.
+"""Finding changes where states never repeat. `docs/method.md` gives the method.
 
 detector     what to compare, and what to conclude
 schedule     when the next look is due
