@@ -43,18 +43,19 @@ def find_shift(causes: np.ndarray, outcomes: np.ndarray, old: int, actions: int)
 
     inputs = features(causes, PLANES)
     left = targets - inputs @ ridge(inputs, targets)
-    verdict = _regress(*np.hsplit(left, [outcomes.shape[1]]), np.ones_like(age))
+    verdict = _regress(left, outcomes.shape[1], np.ones_like(age))
     if not LIKELY < verdict.scores.max() < CERTAIN:
         return verdict
     # The quick model can take a new gait for a shift, so a Gaussian process decides.
     some = np.r_[: min(old, DEAR_ROWS), old + evenly(len(causes) - old, DEAR_ROWS)]
     white = whitener(covariances(causes[some].astype(np.float64))[0])
     left = held_out_errors(white, targets[some])
-    return _regress(*np.hsplit(left, [outcomes.shape[1]]), precisions(white))
+    return _regress(left, outcomes.shape[1], precisions(white))
 
 
-def _regress(errors: np.ndarray, shifts: np.ndarray, weights: np.ndarray) -> Verdict:
+def _regress(left: np.ndarray, outcomes: int, weights: np.ndarray) -> Verdict:
     """The size of the shift that each outcome's errors follow most clearly."""
+    errors, shifts = left[:, :outcomes], left[:, outcomes:]
     # Errors are clipped near their median, or a few collisions would decide.
     limit = 0.75 * np.median(abs(errors), axis=0) + TOLERANCE / 3
     unclipped, errors = (abs(errors) < limit).mean(0), errors.clip(-limit, limit) * weights
