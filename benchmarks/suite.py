@@ -9,7 +9,6 @@ import pandas as pd
 
 from benchmarks import suite_scores as scores
 from rb_torchrl.shipped import config_folder
-from rb_torchrl.studies.figures import plot_curves
 from rb_torchrl.studies.results import EPISODES_FILE, is_setting, load_results
 from rb_torchrl.studies.sweep import run_sweep
 from rb_torchrl.studies.sweep_file import Trial, read_sweep
@@ -81,18 +80,6 @@ def tables(folder: Path) -> str:
     return "\n\n".join(filter(None, found)) or f"There are no results in {folder}"
 
 
-def draw_maze(folder: Path) -> None:
-    """The README's figure, once both of its agents have run."""
-    episodes = results(folder / "changing")
-    if episodes is not None:
-        maze = episodes[episodes["task"] == "maze"]
-        names = {"per": "prioritized replay", "auto": "RecencyPrioritizedSampler"}
-        lines = {name: maze[maze["agent"] == agent] for agent, name in names.items()}
-        if all(map(len, lines.values())):
-            title = "Blocking Maze: the wall moves after episode 150"
-            plot_curves({title: lines}, "steps", folder / "adapting.png", change=150)
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = ArgumentParser(
         "python -m benchmarks.suite",
@@ -122,8 +109,6 @@ def main(argv: list[str] | None = None) -> None:
         if not arguments.tables:
             run(arguments)
         print(tables(arguments.out / arguments.stage))
-        if arguments.stage == "final":
-            draw_maze(arguments.out / "final")
     except (ValueError, OSError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 
