@@ -3,7 +3,9 @@
 import ctypes
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 MOST_RUNS = 100_000
@@ -11,6 +13,17 @@ MOST_SETTINGS = 10_000  # of one cell of a sweep
 # A slot of a replay buffer, less its observations: the sampler's share, the action and the reward.
 SLOT_BYTES = 100
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_checking_memory = ContextVar("checking_memory", default=True)
+
+
+@contextmanager
+def any_size() -> Iterator[None]:
+    """Refuse nothing for its memory. A saved agent must open on a smaller machine than its own."""
+    token = _checking_memory.set(False)
+    try:
+        yield
+    finally:
+        _checking_memory.reset(token)
 
 
 def machine_memory() -> int:
@@ -27,7 +40,7 @@ def machine_memory() -> int:
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:
-    if needed > (present := machine_memory()):
+    if _checking_memory.get() and needed > (present := machine_memory()):
         raise ValueError(
             f"{what} would need about {needed / 1e9:,.1f} GB of memory, and this machine has "
             f"{present / 1e9:,.1f} GB; {remedy}"

@@ -18,6 +18,7 @@ from rb_torchrl.agent.evaluation import Act, play_episode
 from rb_torchrl.agent.files import EpisodeFiles
 from rb_torchrl.agent.monitor import Monitor
 from rb_torchrl.agent.task import Task, base_of, offers, seed_env
+from rb_torchrl.limits import any_size
 from rb_torchrl.replay.samplers.base import BaseSampler
 from rb_torchrl.replay.saving.migrations import FORMAT
 
@@ -206,7 +207,8 @@ class AgentModule(LightningModule):
         checkpoints.check_kind(checkpoint, cls.KIND)
         trusted = [trusted] if isinstance(trusted, str) else trusted
         saved = checkpoints.saved_arguments(checkpoint, checkpoint_path, cls, arguments, trusted)
-        module = cls(**saved | arguments)
+        with any_size():
+            module = cls(**saved | arguments)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
         return module if map_location is None else module.to(map_location)

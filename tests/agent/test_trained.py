@@ -42,6 +42,16 @@ class OwnRoom(GridWorld):
 
 
 @BOTH
+def test_a_checkpoint_opens_on_a_machine_too_small_to_train_it(fit, make, tmp_path, monkeypatch):
+    module = fit(make(), 2)
+    module.trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    monkeypatch.setattr("rb_torchrl.limits.machine_memory", lambda: 1000)
+    assert type(module).load_from_checkpoint(tmp_path / "saved.ckpt").episodes == module.episodes
+    with pytest.raises(ValueError, match="of memory"):
+        make()
+
+
+@BOTH
 def test_every_logged_scalar_reaches_the_callbacks(fit, make, tmp_path):
     best = ModelCheckpoint(tmp_path, monitor="episode/steps")
     options = {"logger": True, "enable_checkpointing": True, "default_root_dir": tmp_path}

@@ -17,7 +17,7 @@ from rb_torchrl.replay.devices import CPU, gpu_of
 from rb_torchrl.replay.inputs import FLOATS
 from rb_torchrl.replay.private import eagerly, under_compile
 from rb_torchrl.replay.samplers import sequences
-from rb_torchrl.replay.samplers.writes import WritePath
+from rb_torchrl.replay.samplers.sharing import SharedPath
 from rb_torchrl.replay.saving import files, sampler_state
 from rb_torchrl.replay.stores.base import NEVER, RULE
 from rb_torchrl.streams import Streams
@@ -40,7 +40,7 @@ class Setting:
             sampler.assign(self.name, value)
 
 
-class BaseSampler(WritePath):
+class BaseSampler(SharedPath):
     """A subclass says what a write means, in `prepare` and `commit`, and names its SETTINGS."""
 
     SETTINGS: tuple[str, ...] = ()
