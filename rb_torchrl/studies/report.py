@@ -22,6 +22,7 @@ from rb_torchrl.studies.statistics import (
 MOST_LINES = 16
 # What one report writes and the next may not.
 OPTIONAL_FILES = ("best.csv", "curves-return.png", "sensitivity-*.png")
+ONLY_THE_BEST = "\nThese are the best settings, which luck flatters. summary.md has all of them.\n"
 
 
 class Section(NamedTuple):
@@ -87,7 +88,7 @@ def write_report(
         write_csv(pd.concat(s.best(top)[s.conditions] for s in sections), out / "best.csv")
     for position, section in enumerate(sections):
         _plot(section, out, f"-{section.metric}" * position, change)
-    return "\n".join(f"{section.title}\n\n{section.headline}" for section in sections)
+    return "\n".join(f"{s.title}\n\n{s.headline}{ONLY_THE_BEST * s.searched}" for s in sections)
 
 
 def _section(

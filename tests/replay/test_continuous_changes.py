@@ -216,6 +216,8 @@ def test_a_local_change_fades_locally_and_can_be_taken_back(rng, region, monkeyp
     replay.write(*push(rng, 3000, -2, where=where))
     assert replay.weights[:5000][where(rows[0])].mean() < 0.2
     assert replay.weights[:5000][rows[0][:, 1] < -0.3].mean() > 0.99
+    on_record = sum(change.faded - change.restored for change in replay.sampler.changes())
+    assert on_record == (replay.sampler.decay() > 1).sum()
     replay.write(*push(rng, 3000))
     assert replay.weights[:5000].mean() > 0.99
 

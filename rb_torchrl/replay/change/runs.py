@@ -22,8 +22,8 @@ class Change(NamedTuple):
         found: The rows that had been written when it was found.
         key: The outcome that showed it. None for `mark_change`.
         variable: The position in that entry, flattened. None for an image.
-        faded: The rows whose decay it raised above 1.
-        restored: The rows whose decay it lowered to 1 or less.
+        faded: The rows whose decay it raised above 1, then or before the next change.
+        restored: The rows whose decay it lowered to 1 or less, likewise.
     """
 
     began: int

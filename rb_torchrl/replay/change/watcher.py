@@ -174,15 +174,18 @@ class Watcher(Shareable):
         moved = np.flatnonzero(after != before)
         if len(moved):
             decays.set(partition, revision.rows[moved], after[moved])
+        changes = self._runs[partition].changes
+        faded = int(np.count_nonzero((before <= FADED) & (after > FADED)))
+        restored = int(np.count_nonzero((before > FADED) & (after <= FADED)))
         if revision.began is not None:
-            faded = np.count_nonzero((before <= FADED) & (after > FADED))
-            restored = np.count_nonzero((before > FADED) & (after <= FADED))
             origin = int(self.progress["origin"][partition])
             began = max(int(revision.began) - 1 - origin, 0)
             found = int(decays.store.writes[partition]) - origin
-            change = Change(began, found, *outcome(int(revision.column)), int(faded), int(restored))
-            self._runs[partition].changes.append(change)
+            changes.append(Change(began, found, *outcome(int(revision.column)), faded, restored))
             self.progress["changes"][partition] += 1
+        elif changes:  # The latest change has turned out deeper, wider or narrower.
+            last = changes[-1]
+            changes[-1] = last._replace(faded=last.faded + faded, restored=last.restored + restored)
 
     def mark_change(self, decays: Decays, partition: int, stored: StoredRun | None) -> None:
         """Fade a partition's rows until together they weigh a quarter of a new one."""
