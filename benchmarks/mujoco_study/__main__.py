@@ -1,4 +1,4 @@
-"""SAC with each sampler on MuJoCo tasks that change. docs/mujoco.md has the method and results.
+"""SAC with each sampler on MuJoCo tasks that change. docs/results.md has the method and results.
 
 The same command continues an interrupted study.
 """

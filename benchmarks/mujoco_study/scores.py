@@ -75,6 +75,7 @@ def tables(trees, names):
     oracle = ["the oracle's reward", *(f"{each.mean():.2f}" for each in rewards(trees, "oracle"))]
     yield _table("Regret", header, [[*oracle, ""], *_regret_rows(by_change)])
     yield _table("Regret beside the best rival's", ["", "ratio", "difference"], _ratios(regret))
+    yield _table("Share of the oracle's gain over uniform replay", *_shares(regret))
     yield _table("Regret by task", ["", *dict.fromkeys(tasks)], _regret_rows(by_task))
 
     uniform, rows = reward(trees, "uniform", "none"), []
@@ -98,6 +99,16 @@ def _ratios(regret):
     for name, own in overall.items():
         if kind_of(name) not in RIVALS:
             yield [_title(name), *(_cell(paired(f, own, *rivals)) for f in (over_best, less_best))]
+
+
+def _shares(regret):
+    def share(name, changes):
+        own, uniform = (regret[each][changes].mean(0) for each in (name, "uniform"))
+        return _cell(paired(lambda own, uniform: 1 - own / uniform, own, uniform))
+
+    ours = [name for name in regret if kind_of(name) not in RIVALS]
+    rows = [[_title(name), share(name, slice(2)), share(name, slice(None))] for name in ours]
+    return ["", "reversed motor and its return", "all changes"], rows
 
 
 def _finds(trees):
