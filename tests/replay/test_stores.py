@@ -58,9 +58,8 @@ def write(store, slots, keys):
 def draw(store, uniforms, fade=True):
     """A store that takes two numbers a draw gets each one twice, unless they come in pairs."""
     uniforms = torch.as_tensor(uniforms, dtype=torch.float64)
-    uniforms = (
-        uniforms.reshape(len(uniforms), -1).expand(-1, 2)[:, : store.numbers_a_draw].flatten()
-    )
+    pairs = uniforms.reshape(len(uniforms), -1).expand(-1, 2)
+    uniforms = pairs[:, : store.numbers_a_draw].contiguous().view(-1)  # Kernels read by address.
     return [result.cpu().numpy() for result in store.draw(ONLY, uniforms, fade, torch.float64)]
 
 
