@@ -41,7 +41,7 @@ class Section(NamedTuple):
     @property
     def searched(self) -> bool:
         """Whether any cell has more than one setting."""
-        return len(self.best()) < (self.summary["phase"] == "overall").sum()
+        return len(self.best()) < int((self.summary["phase"] == "overall").sum())
 
     @property
     def headline(self) -> str:

@@ -94,10 +94,13 @@ def test_fits_that_differ_only_in_seed_are_pooled_and_repeats_count_once(tmp_pat
 
 
 @pytest.mark.parametrize("metric", ["steps", "return"])
-def test_the_best_setting_is_the_one_with_fewest_steps_or_most_return(tmp_path, drawn, metric):
+def test_the_best_setting_is_the_one_with_fewest_steps_or_most_return(
+    tmp_path, drawn, metric, capsys
+):
     write_fit(tmp_path / "$^$", [[9], [3], [5], [9]], lr="[0.1, 0.2, 0.2, 0.3]")
     summary_of(tmp_path, "--metric", metric)
     assert pd.read_csv(tmp_path / "report" / "best.csv")["model.lr"].tolist() == [0.2]
+    assert "summary.md has all of them" in capsys.readouterr().out
     assert (tmp_path / "report" / "sensitivity-model.lr.png").exists()
     write_fit(tmp_path / "more" / "fit", [[9], [3], [8], [5]], lr="[0.1, 0.2, 0.3, 0.4]")
     summary_of(tmp_path / "more", "--metric", metric, "--top", "2")
