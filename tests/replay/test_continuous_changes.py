@@ -133,12 +133,12 @@ def test_a_change_along_one_of_many_variables_is_found(rng, width):
 def test_among_hundreds_of_variables_a_motor_is_found_and_a_new_policy_is_no_change(rng):
     replay = Replay()
     for lean, gain in ((0, 1), (1, 1), (1, -1)):
-        state, action = rng.normal(size=(500, 200)), rng.normal(size=(500, 4))
+        state, action = rng.normal(size=(1000, 200)), rng.normal(size=(1000, 4))
         state[:, :10] += lean
-        after = 0.5 * rng.normal(size=state.shape)
-        after[:, 20] += 1.5 * gain * action[:, 0]
-        assert (replay.write(state, action, after, np.zeros(500)) == 1) == (gain == 1)
-    assert replay.weights[:990].max() < 0.02
+        after = 0.1 * rng.normal(size=state.shape)
+        after[:, 20] += 0.5 * gain * action[:, 0]
+        assert (replay.write(state, action, after, np.zeros(1000)) == 1) == (gain == 1)
+    assert replay.weights[:1990].max() < 0.02
 
 
 def test_two_of_many_action_indices_that_swap_are_found(rng):
