@@ -8,7 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.small_sac import GAMMA, HIDDEN, POLYAK, STEP_SIZE, Networks
+from benchmarks import small_sac
+from benchmarks.small_sac import GAMMA, HIDDEN, POLYAK, STEP_SIZE
 from rb_torchrl import jit
 
 LEAST_LOG_SPREAD, MOST_LOG_SPREAD = -5, 2
@@ -143,14 +144,8 @@ def adam(weights, gradient, mean, square, steps):
         weights[i] -= size * mean[i] / (np.sqrt(square[i]) + single(1e-8))
 
 
-class Agent:
+class Agent(small_sac.Agent):
     """A `batch` is state, action, reward, after and terminated. Its rows' `shares` add up to 1."""
-
-    def __init__(self, seed, states, actions):
-        self.rng, self.actions = np.random.default_rng(seed), actions
-        self.actor = Networks(self.rng, 1, states, HIDDEN, HIDDEN, 2 * actions)
-        self.critics = Networks(self.rng, 2, states + actions, HIDDEN, HIDDEN, 1)
-        self.targets, self.log_temperature = self.critics.weights.copy(), -1.0
 
     def _noise(self, rows):
         return self.rng.standard_normal((rows, self.actions), single)
